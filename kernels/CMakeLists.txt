@@ -18,6 +18,7 @@ function(stillvox_operator)
   endif()
 endfunction()
 
+stillvox_operator(SOURCES common/hopper.cc CUDA_SOURCES common/hopper_probe.cu)
 add_subdirectory(attention)
 add_subdirectory(group_norm)
 add_subdirectory(sparse_conv)

@@ -34,6 +34,9 @@ class Model {
   virtual const ModelInfo& info() const = 0;
 };
 
+// The side of the cubes, counted from a tile's corner, that a mask keeps or drops whole.
+inline constexpr int64_t kBrick = 8;
+
 // One real-valued tile. Each span is empty or has extent.voxels() values for each of its channels,
 // one channel after another, and lies in the staging memory of the Backend that runs it. All but
 // `maps` have the model's input channels and are in the image's own units.
@@ -48,6 +51,9 @@ struct TileTask {
   bool rician = false;
   // Exact zeros are ordinary values instead of background.
   bool raw = false;
+  // If not empty, a byte in host memory for each brick of the tile, x fastest. A backend may treat
+  // the bricks that have 0 as outside the volume; its results there are finite but mean nothing.
+  std::span<const uint8_t> bricks;
   // If not empty, receives the sigma that was applied to each voxel. It may alias `sigma_map`.
   std::span<float> applied_sigma;
   // The intensity of bright tissue in the tile's stack, for a model that needs it. Positive.
