@@ -24,7 +24,7 @@ namespace stillvox {
 
 // The largest tile that a model may ask for, counted through its channels. It fixes each worker's
 // staging memory.
-inline constexpr int64_t kMaxTileVoxels = 4 << 20;
+inline constexpr int64_t kMaxTileVoxels = 8 << 20;
 
 struct JobProgress {
   absl::Status status;

@@ -146,6 +146,7 @@ void ReadResidualModel(const Field& root, Manifest& manifest) {
                               .smoothing = estimator["smoothing"].OddInteger(63)};
   const int64_t coarsest = int64_t{1} << (manifest.unet.levels.size() - 1);
   manifest.info.tiling = ReadTiling(root["tiling"], std::max(coarsest, SigmaEstimatorSpec::kCell));
+  manifest.info.tiling.column = 8 * coarsest;
 }
 
 DiffusionLevel ReadDiffusionLevel(const Field& field, int64_t channels, int64_t blocks) {
@@ -259,6 +260,7 @@ void ReadImportedModel(const Field& root, Manifest& manifest) {
       (convention.condition == Condition::kNone || convention.condition == Condition::kConstant) &&
       convention.prediction != Prediction::kEpsilon;
   info.signature.sigma = blind ? SigmaUse::kNone : SigmaUse::kGiven;
+  info.signature.sparse = false;
 
   const Field tiling = root["tiling"];
   int64_t multiple = 1;

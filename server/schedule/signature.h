@@ -32,6 +32,8 @@ struct Signature {
   SigmaUse sigma = SigmaUse::kGivenOrEstimated;
   bool removes_rician_bias = true;
   bool needs_intensity_scale = false;
+  // Whether the model skips the bricks that a mask leaves out, and may be given a cropped tile.
+  bool sparse = true;
   int64_t input_channels = 1;
   // In the order of the network's channels. None if the model returns its input denoised.
   std::vector<MapInfo> maps;

@@ -27,6 +27,8 @@ struct TileRule {
   int64_t max_voxels = 0;
   // Unless zero: the network takes this extent only, and pads a smaller tile up to it.
   Extent fixed;
+  // The network works on columns of this side in x and y, so a part of one costs as much as all.
+  int64_t column = 1;
 
   constexpr bool is_fixed() const { return fixed != Extent{}; }
 };

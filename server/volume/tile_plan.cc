@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 
@@ -45,16 +46,30 @@ std::vector<Split> Splits(int64_t length, const TileRule& rule) {
   return splits;
 }
 
+// The rule for x and y: whole columns, unless tiles are too small for that.
+TileRule InPlane(const TileRule& rule) {
+  TileRule columns = rule;
+  columns.multiple = std::lcm(rule.multiple, rule.column);
+  const int64_t side = SmallestSide(columns);
+  return side * side * SmallestSide(rule) <= rule.max_voxels ? columns : rule;
+}
+
 // The number of tiles along each axis that costs least.
 Extent ChooseCounts(const Extent& volume, const TileRule& rule) {
   const auto padded = [&](int64_t length) { return Units(length, 1, rule) * rule.multiple; };
   if (padded(volume.x) * padded(volume.y) * padded(volume.z) <= rule.max_voxels) return {1, 1, 1};
 
-  const std::vector<Split> ys = Splits(volume.y, rule);
+  const auto in_plane = [&](int64_t length) {
+    std::vector<Split> splits = Splits(length, InPlane(rule));
+    // An axis without cuts takes no memory for the rest of its last column.
+    splits[0].side = padded(length);
+    return splits;
+  };
+  const std::vector<Split> ys = in_plane(volume.y);
   const std::vector<Split> zs = Splits(volume.z, rule);
   Extent best;
   double least = std::numeric_limits<double>::infinity();
-  for (const Split& x : Splits(volume.x, rule)) {
+  for (const Split& x : in_plane(volume.x)) {
     for (const Split& y : ys) {
       const auto z = std::ranges::partition_point(
           zs, [&](const Split& split) { return x.side * y.side * split.side > rule.max_voxels; });
@@ -141,8 +156,8 @@ TilePlan::TilePlan(const Extent& volume, const TileRule& rule, const Extent& shi
     z_ = cut(&Extent::z);
   } else {
     const Extent counts = ChooseCounts(volume, rule);
-    x_ = Axis(volume.x, counts.x, shift.x, rule);
-    y_ = Axis(volume.y, counts.y, shift.y, rule);
+    x_ = Axis(volume.x, counts.x, shift.x, InPlane(rule));
+    y_ = Axis(volume.y, counts.y, shift.y, InPlane(rule));
     z_ = Axis(volume.z, counts.z, shift.z, rule);
   }
   for (int64_t i = 0; i < rule.overlap; ++i) {

@@ -140,7 +140,7 @@ SCRIPT = {
     ),
     "for a v_prediction": manifest(lambda m: m.update(prediction="v_prediction")),
     'maps[1].name is "t2"': manifest(lambda m: m.update(prediction="maps", maps=TWICE)),
-    "the limit is 419430 at 10 channels": manifest(lambda m: m["input"].update(channels=10)),
+    "the limit is 838860 at 10 channels": manifest(lambda m: m["input"].update(channels=10)),
     "too small for an overlap of 8": manifest(lambda m: m["tiling"].update(shape=[32, 32, 8])),
     "model.pt: No such file": lambda folder: (folder / "model.pt").unlink(),
     "model.pt: its CRC-32 is": flip_a_bit("model.pt"),

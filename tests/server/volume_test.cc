@@ -15,7 +15,7 @@ namespace {
 
 using ::testing::ElementsAre;
 
-constexpr TileRule kDefaultRule{4, 8, 2'600'000};
+constexpr TileRule kDefaultRule{.multiple = 4, .overlap = 8, .max_voxels = 4 << 20, .column = 32};
 
 std::vector<Tile> Tiles(const TilePlan& plan) {
   std::vector<Tile> tiles(plan.slabs() * plan.tiles_per_slab());
@@ -39,6 +39,15 @@ TEST(TilePlanTest, WastesLittleOnUsualScans) {
     }
     EXPECT_LE(computed, 1.15 * volume.voxels()) << volume.x;
   }
+}
+
+TEST(TilePlanTest, PrefersWholePlanesAndElseWholeColumns) {
+  const TilePlan usual({256, 256, 256}, kDefaultRule);
+  EXPECT_EQ(usual.slabs(), 5);
+  EXPECT_EQ(usual.tiles_per_slab(), 1);
+  const TilePlan wide({700, 700, 700}, kDefaultRule);
+  EXPECT_EQ(wide.tile(0, 0).extent.x % 32, 0);
+  EXPECT_EQ(wide.tile(0, 0).extent.y % 32, 0);
 }
 
 TEST(TilePlanTest, LeavesAVolumeThatFitsWhole) {
@@ -94,6 +103,7 @@ TEST(TilePlanTest, AnyVolumeComesBackExactly) {
   const auto below = [&](int64_t limit) -> int64_t { return random() % limit; };
   for (int trial = 0; trial < 400 && !HasFailure(); ++trial) {
     TileRule rule{1 + below(4), below(5), 1 + below(3000)};
+    rule.column = 1 + below(8);
     while (!CheckTileRule(rule).ok()) rule.max_voxels += 50;
     const auto side = [&] { return 1 + below(trial % 3 == 0 ? 4 : 1) * below(40) + below(30); };
     const Extent volume{side(), side(), side()};
