@@ -9,6 +9,7 @@ stillvox_library(stillvox_network
           sigma_estimator.cc torch_runtime.cc unet.cc unpacked_package.cc
   PUBLIC absl::statusor
   PRIVATE absl::strings stillvox_model_files stillvox_torch ZLIB::ZLIB)
+target_sources(stillvox_network PRIVATE bricks.cc layered_unet.cc)
 if(STILLVOX_CUDA)
   set_property(SOURCE devices.cc PROPERTY COMPILE_DEFINITIONS STILLVOX_WITH_CUDA)
 endif()

@@ -92,10 +92,11 @@ Norm::Norm(Weights& weights, const std::string& name, int64_t channels, int64_t 
       weight_(weights.Take(name + ".weight", channels)),
       bias_(weights.Take(name + ".bias", channels)) {}
 
-at::Tensor Norm::operator()(const at::Tensor& x, const at::Tensor& modulation) const {
+at::Tensor Norm::operator()(const at::Tensor& x, const at::Tensor& modulation,
+                            const at::Tensor& mask) const {
   const auto halves = modulation.defined() ? modulation.chunk(2, 1) : std::vector<at::Tensor>(2);
   return std::get<0>(
-      ops::GroupNormSilu(x, groups_, weight_, bias_, halves[0], halves[1], 1e-5, silu_, {}, {}));
+      ops::GroupNormSilu(x, groups_, weight_, bias_, halves[0], halves[1], 1e-5, silu_, {}, mask));
 }
 
 at::Tensor BoxMean(const at::Tensor& x, int64_t side) {

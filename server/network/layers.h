@@ -19,6 +19,8 @@ class Weights {
   Weights(StoredTensors tensors, at::Device device)
       : tensors_(std::move(tensors)), device_(device) {}
 
+  at::Device device() const { return device_; }
+
   // The type of the large activations: float16 on a GPU and float32 on the CPU.
   at::ScalarType compute_type() const { return device_.is_cpu() ? at::kFloat : at::kHalf; }
 
@@ -70,8 +72,10 @@ class Norm {
  public:
   Norm(Weights& weights, const std::string& name, int64_t channels, int64_t groups, bool silu);
 
-  // `modulation`, if defined, is (n, 2c): the scale, then the shift.
-  at::Tensor operator()(const at::Tensor& x, const at::Tensor& modulation = {}) const;
+  // `modulation`, if defined, is (n, 2c): the scale, then the shift. `mask`, if defined, is boolean
+  // (n, z, y, x); the other voxels stay out of the statistics and come out as zero.
+  at::Tensor operator()(const at::Tensor& x, const at::Tensor& modulation = {},
+                        const at::Tensor& mask = {}) const;
 
  private:
   int64_t groups_;

@@ -3,9 +3,10 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <optional>
-#include <string>
-#include <vector>
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <utility>
 
 #include "server/network/layers.h"
 #include "server/network/manifest.h"
@@ -18,51 +19,29 @@ class UNet {
   static constexpr int64_t kFeatures = 4;
   static constexpr int64_t kConditions = 2;
 
+  // The fastest form that the device and the network's widths allow.
   UNet(Weights& weights, const UNetSpec& spec);
 
-  // `features` is (n, kFeatures, z, y, x) in the compute type, and `conditions` is float32
-  // (n, kConditions). Returns (n, 1, z, y, x): the noise, in units of sigma.
-  at::Tensor operator()(const at::Tensor& features, const at::Tensor& conditions) const;
+  // A layer at a time, with the libraries' convolutions.
+  static UNet Layered(Weights& weights, const UNetSpec& spec);
+
+  // `features` is (n, kFeatures, z, y, x) with channels last in the compute type, and `conditions`
+  // is float32 (n, kConditions). Returns (n, 1, z, y, x): the noise, in units of sigma.
+  //
+  // `bricks`, if not empty, is each item's TileTask::bricks in turn. Dead bricks count as outside
+  // the volume. The features there must be zero, and the result there may be anything.
+  at::Tensor operator()(const at::Tensor& features, const at::Tensor& conditions,
+                        std::span<const uint8_t> bricks = {}) const {
+    return run_(features, conditions, bricks);
+  }
 
  private:
-  struct Attention {
-    at::Tensor operator()(const at::Tensor& x) const;
+  using Function =
+      std::function<at::Tensor(const at::Tensor&, const at::Tensor&, std::span<const uint8_t>)>;
 
-    int64_t heads;
-    int64_t window;
-    Norm norm;
-    Linear qkv;
-    at::Tensor bias;
-    Linear out;
-  };
+  explicit UNet(Function run) : run_(std::move(run)) {}
 
-  struct Block {
-    Block(Weights& weights, const std::string& name, const UNetSpec& spec, const UNetLevel& level);
-    at::Tensor operator()(const at::Tensor& x, const at::Tensor& embedding) const;
-
-    Norm norm1;
-    Convolution conv1;
-    Linear modulation;
-    Norm norm2;
-    Convolution conv2;
-    std::optional<Attention> attention;
-  };
-
-  // Every level but the last has a way to the next and back.
-  struct Level {
-    std::vector<Block> encoder;
-    std::optional<Convolution> down;
-    std::optional<Linear> up;
-    std::vector<Block> decoder;
-  };
-
-  at::Tensor RunLevel(size_t index, at::Tensor x, const at::Tensor& embedding) const;
-
-  Linear embed_;
-  Convolution stem_;
-  std::vector<Level> levels_;
-  Norm head_norm_;
-  Convolution head_;
+  Function run_;
 };
 
 }  // namespace stillvox
