@@ -20,6 +20,7 @@ endfunction()
 
 stillvox_operator(SOURCES common/hopper.cc CUDA_SOURCES common/hopper_probe.cu)
 add_subdirectory(attention)
+add_subdirectory(convolution)
 add_subdirectory(group_norm)
 add_subdirectory(sparse_conv)
 

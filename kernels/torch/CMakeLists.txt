@@ -1,6 +1,7 @@
 # The operators as torch.ops.stillvox.*. Shared, so that the server and Python load the same code.
 add_library(stillvox_torch SHARED
   attention.cc
+  convolution.cc
   group_norm.cc
   library.cc
   sparse_conv.cc

@@ -6,7 +6,7 @@ import sys
 import torch
 from timing import print_header
 
-NAMES = ["group_norm", "attention", "transformer", "sparse_conv"]
+NAMES = ["group_norm", "attention", "transformer", "sparse_conv", "convolution"]
 
 if unknown := set(sys.argv[1:]) - set(NAMES):
     sys.exit(f"there is no benchmark {min(unknown)}; choose from {', '.join(NAMES)}")

@@ -1,0 +1,18 @@
+// The implementations. Each takes a problem that has been checked and is not empty.
+#ifndef STILLVOX_KERNELS_CONVOLUTION_PASSES_H_
+#define STILLVOX_KERNELS_CONVOLUTION_PASSES_H_
+
+#include "kernels/convolution/conditioning.h"
+#include "kernels/convolution/convolution.h"
+
+namespace stillvox::kernels::convolution {
+
+void ConvolveOnCpu(const ConvolutionProblem& problem);
+Status CubeOnGpu(const ConvolutionProblem& problem, CUstream_st* stream);
+// Every other kind.
+Status PointwiseOnGpu(const ConvolutionProblem& problem, CUstream_st* stream);
+Status ConditionOnGpu(const Conditioning& problem, CUstream_st* stream);
+
+}  // namespace stillvox::kernels::convolution
+
+#endif  // STILLVOX_KERNELS_CONVOLUTION_PASSES_H_

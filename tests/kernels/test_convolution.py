@@ -1,0 +1,248 @@
+"""The fused convolutions against float64 references written from their definitions."""
+
+import random
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+from kernels.accuracy import assert_accurate, poison_free_memory
+from torch.nn import functional
+
+import stillvox_kernels  # noqa: F401
+
+ops = torch.ops.stillvox
+
+SHAPES = [
+    ("cube", 4, 32),
+    ("cube", 32, 32),
+    ("cube", 64, 64),
+    ("cube", 128, 128),
+    ("cube", 32, 1),
+    ("cube", 32, 64),
+    ("cube", 128, 32),
+    ("point", 64, 64),
+    ("point", 64, 192),
+    ("point", 128, 128),
+    ("point", 128, 384),
+    ("down", 32, 64),
+    ("down", 64, 128),
+    ("up", 64, 32),
+    ("up", 128, 64),
+]
+
+
+@pytest.fixture
+def device(device):
+    if device == "cuda" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("not a Hopper GPU")
+    return device
+
+
+def moments_of(x, live):
+    """Each quad's sum, squares and voxels, in float64."""
+    quads = torch.where(live[..., None], x.double(), 0).flatten(1, 3).unflatten(-1, (-1, 4))
+    voxels = live.sum((1, 2, 3))[:, None].expand(-1, quads.shape[2])
+    return torch.stack([quads.sum((1, 3)), quads.square().sum((1, 3)), voxels], -1)
+
+
+def encode(moments):
+    words = moments.new_zeros(*moments.shape[:2], 16, dtype=torch.int64)
+    words[..., [0, 2, 4]] = moments.floor().long()
+    words[..., [1, 3]] = (moments[..., :2] % 1 * 2**24).round().long()
+    return words
+
+
+def decode(words):
+    moments = words[..., [0, 2, 4]].double()
+    moments[..., :2] += words[..., [1, 3]].double() / 2**24
+    return moments
+
+
+def enlarge(mask, factor):
+    for axis in 1, 2, 3:
+        mask = mask.repeat_interleave(factor, axis)
+    return mask
+
+
+@dataclass
+class Case:
+    kind: str
+    inputs: int
+    outputs: int
+    extent: tuple = (5, 11, 19)
+    items: int = 2
+    groups: int = 8
+    modulated: bool = True
+    biased: bool = True
+    residual: bool = True
+    brick: int = 0
+    mean: float = 0.5
+
+    def tensors(self):
+        """On the CPU. Dead voxels hold NaN."""
+        torch.manual_seed(0)
+        live = torch.ones(self.items, *self.extent, dtype=torch.bool)
+        t = {}
+        if self.brick:
+            t["bricks"] = torch.rand(self.items, *(-(-n // self.brick) for n in self.extent)) < 0.6
+            live = enlarge(t["bricks"], self.brick)[:, *map(slice, self.extent)]
+        t["live_in"] = enlarge(live, 2 if self.kind == "down" else 1)
+        t["live_out"] = enlarge(live, 2 if self.kind == "up" else 1)
+
+        def volume(live, channels, mean):
+            values = torch.randn(*live.shape, channels) + mean
+            return values.masked_fill(~live[..., None], torch.nan).half()
+
+        rows = self.outputs * (8 if self.kind == "up" else 1)
+        columns = self.inputs * {"cube": 27, "down": 8}.get(self.kind, 1)
+        t["x"] = volume(t["live_in"], self.inputs, self.mean)
+        t["weight"] = (torch.randn(rows, columns) / columns**0.5).half()
+        if self.biased:
+            t["bias"] = torch.randn(rows)
+        if self.residual and self.kind != "down":
+            t["residual"] = volume(t["live_out"], self.outputs, 0)
+        if self.groups and self.kind in ("cube", "point") and self.inputs >= 32:
+            t["moments"] = encode(moments_of(t["x"], live))
+            t["norm_weight"], t["norm_bias"] = torch.randn(2, self.inputs)
+            if self.modulated:
+                t["modulation"] = torch.randn(self.items, 2 * self.inputs) / 2
+        return t
+
+    def run(self, t, device):
+        given = {name: value.to(device) for name, value in t.items() if "live" not in name}
+        given["weight"] = ops.pack_conv3d(given["weight"], self.kind, self.inputs, self.outputs)
+        poison_free_memory(device)
+        y, moments = ops.fused_conv3d(
+            kind=self.kind, outputs=self.outputs, groups=self.groups, brick=self.brick, **given
+        )
+        return y.cpu(), moments.cpu()
+
+    def normalise(self, t, rounded):
+        x = t["x"].double()
+        for item, live in zip(x, t["live_in"], strict=True):
+            if live.any():
+                groups = item[live].unflatten(1, (self.groups, -1))
+                variance, mean = torch.var_mean(groups, (0, 2), correction=0, keepdim=True)
+                item[live] = ((groups - mean) / (variance + 1e-5).sqrt()).flatten(1)
+        x = rounded(x * t["norm_weight"] + t["norm_bias"])
+        if "modulation" in t:
+            scale, shift = t["modulation"].double()[:, None, None, None].chunk(2, -1)
+            x = rounded(x * (1 + scale) + shift)
+        return rounded(functional.silu(x)) if self.kind == "cube" else x
+
+    def reference(self, t, dtype):
+        """Rounds to `dtype` wherever plain PyTorch would store a tensor."""
+
+        def rounded(values):
+            return values.to(dtype).double()
+
+        x = self.normalise(t, rounded) if "moments" in t else t["x"].double()
+        x, weight = torch.where(t["live_in"][..., None], x, 0), t["weight"].double()
+        if self.kind in ("cube", "down"):
+            side, stride, padding = (3, 1, 1) if self.kind == "cube" else (2, 2, 0)
+            weight = weight.unflatten(1, (side, side, side, -1)).movedim(-1, 1)
+            y = functional.conv3d(x.movedim(-1, 1), weight, None, stride, padding).movedim(1, -1)
+        else:
+            y = x @ weight.T
+        y = rounded(y + t.get("bias", 0))
+        if self.kind == "up":
+            y = y.unflatten(-1, (2, 2, 2, -1)).permute(0, 1, 4, 2, 5, 3, 6, 7)
+            y = y.reshape(*t["live_out"].shape, -1)
+        return torch.where(t["live_out"][..., None], rounded(y + t.get("residual", 0)), 0)
+
+    def check(self, device):
+        t = self.tensors()
+        y, moments = self.run(t, device)
+        plain, exact = (self.reference(t, dtype) for dtype in (torch.float16, torch.float64))
+        assert_accurate(y, plain, exact, torch.float16, str(self))
+        if 32 <= self.outputs <= 128:
+            ours, wanted = decode(moments), moments_of(y, t["live_out"])
+            assert torch.equal(ours[..., 2], wanted[..., 2])
+            # They are of the values before rounding.
+            assert ((ours - wanted).abs() <= 1e-3 * (wanted[..., 1:2] + wanted[..., 2:])).all()
+
+
+def random_case(seed):
+    rng = random.Random(seed)
+    return Case(
+        *SHAPES[seed % len(SHAPES)],
+        extent=(rng.randint(1, 10), rng.randint(1, 18), rng.randint(1, 18)),
+        items=rng.randint(1, 3),
+        groups=rng.choice([0, 1, 2, 8, 8]),
+        modulated=rng.random() < 0.5,
+        biased=rng.random() < 0.5,
+        residual=rng.random() < 0.5,
+        brick=rng.choice([0, 0, 1, 2, 4, 8, 16]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(6 * len(SHAPES)))
+def test_random_shapes_and_options(device, seed):
+    random_case(seed).check(device)
+
+
+@pytest.mark.parametrize("brick", [0, 8])
+def test_more_columns_than_workers(device, brick):
+    side = 170 if device == "cuda" else 42
+    Case("cube", 4, 32, (11, side, side), items=1, brick=brick).check(device)
+    Case("cube", 32, 1, (3, side, side), items=1, brick=brick).check(device)
+
+
+def test_a_norm_survives_a_large_mean(device):
+    """The moments come from the kernel, and the mean is 100 deviations."""
+    case = Case("point", 64, 64, groups=0, residual=False, mean=0)
+    t = case.tensors()
+    x, moments = case.run(t | {"bias": torch.full((64,), 100.0)}, device)
+    case = replace(case, groups=8)
+    t = case.tensors() | {"x": x, "moments": moments}
+    error = case.run(t, device)[0] - case.reference(t, torch.float64)
+    assert error.abs().max() < 0.01
+
+
+@pytest.mark.parametrize("brick", [0, 4])
+@pytest.mark.parametrize("shape", SHAPES[:5] + SHAPES[7:], ids=str)
+def test_bits_do_not_depend_on_the_batch(device, shape, brick):
+    case = Case(*shape, extent=(9, 40, 33) if device == "cuda" else (5, 9, 6), items=3, brick=brick)
+    t = case.tensors()
+    shared = "weight", "bias", "norm_weight", "norm_bias"
+    alone = {name: value if name in shared else value[1:2] for name, value in t.items()}
+    for whole, part in zip(case.run(t, device), case.run(alone, device), strict=True):
+        assert torch.equal(whole[1:2], part)
+
+
+def test_nothing_live_gives_nothing(device):
+    case = Case("cube", 32, 32, brick=8)
+    t = case.tensors()
+    y, moments = case.run(t | {"bricks": torch.zeros_like(t["bricks"])}, device)
+    assert not y.any()
+    assert not moments.any()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"kind": "ring"}, "cube, point, down or up"),
+        ({"outputs": 48}, "no kernel from 32 channels to 48"),
+        ({"groups": 16}, "multiple of 4"),
+        ({"x": torch.zeros(2, 5, 11, 19, 32)}, "must be Half"),
+        ({"residual": torch.zeros(2, 5, 11, 18, 32).half()}, r"must be \[2, 5, 11, 19, 32\]"),
+        ({"moments": None}, "needs the moments"),
+        ({"norm_bias": None}, "needs a weight and a bias"),
+        ({"bricks": torch.ones(2, 1, 2, 2).bool()}, r"must be \[2, 1, 2, 3\]"),
+        ({"bricks": torch.ones(2, 1, 2, 4).bool(), "brick": 6}, "power of two"),
+    ],
+)
+def test_what_is_unsupported_is_refused(change, message):
+    t = {k: v for k, v in Case("cube", 32, 32).tensors().items() if "live" not in k}
+    t |= {"weight": ops.pack_conv3d(t["weight"], "cube", 32, 32), "kind": "cube", "outputs": 32}
+    with pytest.raises((ValueError, TypeError), match=message):
+        ops.fused_conv3d(**t | change)
+
+
+def test_other_cards_are_refused(device, monkeypatch):
+    if device == "cpu":
+        pytest.skip("the CPU has one path")
+    monkeypatch.setenv("STILLVOX_HOPPER", "off")
+    case = Case("cube", 32, 32)
+    with pytest.raises(ValueError, match="needs a Hopper GPU"):
+        case.run(case.tensors(), device)
