@@ -88,6 +88,9 @@ Status AttentionForward(const AttentionSpec& spec, const AttentionInputs& inputs
                         const AttentionOutputs<void>& outputs, Executor executor) {
   if (Status status = CheckAttention(spec); !status.ok() || IsEmpty(spec)) return status;
   if (Status status = CheckArrays(spec, inputs, executor, outputs.out); !status.ok()) return status;
+  if (inputs.skip_dead_queries && inputs.key_mask == nullptr) {
+    return Error("skipping dead queries needs a mask");
+  }
   const attention::ForwardCall call = {spec, inputs, outputs};
 #ifdef STILLVOX_WITH_CUDA
   if (executor.cuda) return attention::ForwardOnGpu(call, executor.stream);
@@ -116,6 +119,7 @@ Status AttentionBackward(const AttentionSpec& spec, const AttentionInputs& input
       !status.ok()) {
     return status;
   }
+  if (inputs.skip_dead_queries) return Error("only the forward pass can skip dead queries");
   if (outputs.log_sum_exp == nullptr) return Error("the backward pass needs the log-sum-exp");
   if (gradients.bias != nullptr && inputs.bias == nullptr) {
     return Error("a bias gradient needs a bias");

@@ -61,6 +61,10 @@ struct AttentionInputs {
   const void* bias = nullptr;
   // Optional, contiguous (batch, z, y, x). Where it is zero, k and v may hold anything.
   const uint8_t* key_mask = nullptr;
+  // For the forward pass with a key mask: the queries are dead where the keys are. There q too may
+  // hold anything, and the outputs may be left as they were or set to anything. Regions with no
+  // live query take next to no time.
+  bool skip_dead_queries = false;
 };
 
 // `Void` is void where they are written, and const void where they are read.

@@ -203,6 +203,7 @@ STILLVOX_CPU_CLONES void Attend(const ForwardCall& call, const Head<Real>& head,
   typename Partners<Real>::Values weights;
   Row<Real> row;
   for (int query = queries.begin; query < queries.end; ++query) {
+    if (call.inputs.skip_dead_queries && !head.IsLive(query)) continue;
     partners.template Find<Owner::kQuery>(query);
     head.Load(call.inputs.q, query, row.data());
     partners.Logits(row, keys, weights);

@@ -138,6 +138,7 @@ __global__ void ForwardKernel(const __grid_constant__ ForwardCall call,
                               const __grid_constant__ Windows windows) {
   using Real = gpu::Accumulator<T>;
   ForEachRow<T>(call, windows, [&](const Team<T>& team) {
+    if (call.inputs.skip_dead_queries && !team.IsLive(team.voxel)) return;
     const auto q = team.Load(call.inputs.q, team.voxel);
     Sum<Real> out;
     double total = 0;

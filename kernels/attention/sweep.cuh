@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "kernels/attention/chunk.cuh"
+#include "kernels/attention/query_scalars.cuh"
 #include "kernels/attention/sweep_plan.h"
 #include "kernels/attention/sweep_tables.cuh"
 #include "kernels/attention/window.h"
@@ -20,16 +21,6 @@
 #include "kernels/common/warp_tile.cuh"
 
 namespace stillvox::kernels::attention {
-
-// What the backward pass needs of a query: its log-sum-exp in base 2, and d_out . out.
-struct alignas(8) QueryScalars {
-  __device__ __forceinline__ float Weight(float dot, float log2_scale) const {
-    return gpu::Exp2(fmaf(dot, log2_scale, -log2_sum));
-  }
-
-  float log2_sum;
-  float delta;
-};
 
 // kMasked says that the partners are keys under a mask.
 template <typename T, int kSize, Pass kPass, bool kMasked>
@@ -80,6 +71,14 @@ class Sweep {
     const auto in_volume = [&](int a, int i) { return residue[a] + i * windows_.dilation[a]; };
     halo_corner_ = {residue[0], gpu::Uniform(in_volume(1, ys.begin)),
                     gpu::Uniform(in_volume(2, xs.begin))};
+    const int y = stack[1].begin + place[1] * kPatch;
+    const int x = stack[2].begin + place[2] * kPatch;
+    const int own_y = y + gpu::WideLane::row() / kPatch;
+    const int own_x = x + gpu::WideLane::row() % kPatch;
+    own_y_ = own_y < stack[1].end && own_x < stack[2].end ? in_volume(1, own_y) : -1;
+    own_x_ = in_volume(2, own_x);
+    if (SkipsDead()) FindLiveBricks();
+    if (!HasBrick()) return;
     AimCopies(threadIdx.x % kPieces < kPieces / 2 ? first : second);
     CopyPlane(AxisZ().template Partners<kOwner>(brick_z_).begin);
 
@@ -88,12 +87,6 @@ class Sweep {
     FillBias(plan, bias ? bias + int64_t{head_} * windows_.bias_count() : nullptr,
              sqrtf(head_size()));
 
-    const int y = stack[1].begin + place[1] * kPatch;
-    const int x = stack[2].begin + place[2] * kPatch;
-    const int own_y = y + gpu::WideLane::row() / kPatch;
-    const int own_x = x + gpu::WideLane::row() % kPatch;
-    own_y_ = own_y < stack[1].end && own_x < stack[2].end ? in_volume(1, own_y) : -1;
-    own_x_ = in_volume(2, own_x);
     tables_ = reinterpret_cast<ChunkTable*>(gpu::Uniform(
         gpu::DynamicShared() + plan.chunk_tables_start +
         (place[1] * plan.warps[2] + place[2]) * plan.max_chunks * int{sizeof(ChunkTable)}));
@@ -107,7 +100,10 @@ class Sweep {
 
   // With dilation, a shorter residue class may leave its last block without any.
   __device__ __forceinline__ bool HasBrick() const { return brick_z_ < end_z_; }
-  __device__ __forceinline__ void NextBrick() { brick_z_ += plan_.warps[0] * kPatches; }
+  __device__ __forceinline__ void NextBrick() {
+    brick_z_ = NextBrickZ();
+    if constexpr (kCanSkip) later_bricks_ = later_bricks_ >> (__ffs(later_bricks_) - 1 & 31) >> 1;
+  }
 
   __device__ __forceinline__ int head_size() const { return kSize > 16 ? kSize : spec_.head_size; }
   __device__ __forceinline__ float scale() const { return rsqrtf(head_size()); }
@@ -117,7 +113,7 @@ class Sweep {
 
   // The owner in row WideLane::row of a patch, which is the one that this lane loads and stores.
   struct Own {
-    bool exists;
+    bool exists;  // A skipped query does not.
     Voxel voxel;
     int64_t index;  // In a (batch, heads, z, y, x) array.
   };
@@ -125,7 +121,9 @@ class Sweep {
   __device__ __forceinline__ Own OwnerOf(int patch) const {
     const int z = brick_z_ + depth_ + patch;
     const Voxel voxel = {halo_corner_[0] + z * windows_.dilation[0], own_y_, own_x_};
-    return {z < end_z_ && own_y_ >= 0, voxel, FirstOfHead() + windows_.IndexOf(voxel)};
+    bool exists = z < end_z_ && own_y_ >= 0;
+    if (SkipsDead() && exists) exists = __ldg(KeyMask() + windows_.IndexOf(voxel)) != 0;
+    return {exists, voxel, FirstOfHead() + windows_.IndexOf(voxel)};
   }
 
   // Starts to load the owners' rows. They need gpu::TransposeQuads before they are multiplied.
@@ -162,7 +160,7 @@ class Sweep {
     const int first_z = gpu::Uniform(halo.begin);
     const int planes = gpu::Uniform(halo.size());
     const int next_z =
-        gpu::Uniform(brick_end < end_z_ ? axis.Partners<kOwner>(brick_end).begin : -1);
+        gpu::Uniform(NextBrickZ() < end_z_ ? axis.Partners<kOwner>(NextBrickZ()).begin : -1);
     // Lane i works out the taps for plane i, a byte for each patch.
     const int lane = gpu::Lane();
     int lane_taps = 0;
@@ -213,6 +211,32 @@ class Sweep {
 
  private:
   static constexpr int kPieces = kSize / 4;  // Of 16 bytes, in a partner's two rows.
+
+  static constexpr bool kCanSkip = kMasked && kPass == Pass::kForward;
+
+  __device__ __forceinline__ bool SkipsDead() const {
+    return kCanSkip && inputs_.skip_dead_queries;
+  }
+
+  __device__ __forceinline__ int NextBrickZ() const {
+    const int depth = plan_.warps[0] * kPatches;
+    if (!SkipsDead()) return brick_z_ + depth;
+    return later_bricks_ == 0 ? end_z_ : brick_z_ + __ffs(later_bricks_) * depth;
+  }
+
+  // Notes the stack's bricks that have a live query, and moves to the first.
+  __device__ __forceinline__ void FindLiveBricks() {
+    const int depth = plan_.warps[0] * kPatches;
+    const int before = brick_z_ - depth;
+    for (int brick = 0; HasBrick(); ++brick, brick_z_ += depth) {
+      bool live = false;
+#pragma unroll
+      for (int p = 0; p < kPatches; ++p) live |= OwnerOf(p).exists;
+      if (__syncthreads_or(live)) later_bricks_ |= 1U << brick;
+    }
+    brick_z_ = before;
+    NextBrick();
+  }
 
   __device__ __forceinline__ Axis AxisZ() const {
     return {length_z_, windows_.window[0], windows_.shift, windows_.relative};
@@ -300,8 +324,9 @@ class Sweep {
   int length_z_;
   int brick_z_;
   int end_z_;
-  int depth_;  // Of the warp's first patch in the brick.
-  int own_y_;  // In the volume; -1 if the lane has no owner.
+  uint32_t later_bricks_ = 0;  // Where queries are skipped, a bit for each live one after this.
+  int depth_;                  // Of the warp's first patch in the brick.
+  int own_y_;                  // In the volume; -1 if the lane has no owner.
   int own_x_;
   Voxel halo_corner_;  // In the volume, in the first plane of the class.
   int lines_;

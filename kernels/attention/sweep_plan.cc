@@ -70,7 +70,7 @@ SweepPlan LayOut(const AttentionSpec& spec, Pass pass, bool bias_gradient, const
 void StackBricks(SweepPlan& plan, const Tuning& tuning, const Card& card) {
   constexpr int kRegisters = 65536;
   constexpr int kReservedBytes = 1024;
-  constexpr int kDeepest = 32;
+  constexpr int kDeepest = 32;  // A sweep has a bit for each brick.
   const int resident =
       std::min(kRegisters / (tuning.registers * plan.threads()),
                (card.shared_bytes + kReservedBytes) / (plan.shared_bytes + kReservedBytes));

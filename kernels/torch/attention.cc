@@ -25,6 +25,7 @@ using Outputs = std::tuple<Tensor, Tensor>;
 using Gradients = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
 constexpr char kForward[] = "stillvox::_neighborhood_attention3d_forward";
+constexpr char kLiveForward[] = "stillvox::_neighborhood_attention3d_live_forward";
 constexpr char kBackward[] = "stillvox::_neighborhood_attention3d_backward";
 
 void CheckRank(const Tensor& q) {
@@ -134,6 +135,23 @@ Outputs Forward(const Tensor& q, const Tensor& k, const Tensor& v, IntArrayRef w
   return {out, log_sum_exp};
 }
 
+Tensor EmptyLiveOutput(const Tensor& q, const Tensor&, const Tensor&, IntArrayRef,
+                       const OptionalTensor&, bool, IntArrayRef, const Tensor&) {
+  CheckRank(q);
+  return EmptyHeads(q);
+}
+
+Tensor LiveForward(const Tensor& q, const Tensor& k, const Tensor& v, IntArrayRef window,
+                   const OptionalTensor& bias, bool shift, IntArrayRef dilation,
+                   const Tensor& mask) {
+  Call call(q, k, v, window, bias, shift, dilation, mask);
+  call.inputs.skip_dead_queries = true;
+  const Tensor out = EmptyHeads(q);
+  ThrowIfFailed(
+      kernels::AttentionForward(call.spec, call.inputs, {Call::Write(out)}, ExecutorOf(q)));
+  return out.masked_fill_(mask.logical_not().unsqueeze(1).unsqueeze(5), 0);
+}
+
 // The bias's gradient has no elements unless it is wanted.
 Gradients EmptyGradients(const Tensor&, const Tensor&, const Tensor&, const Tensor& q,
                          const Tensor&, const Tensor&, IntArrayRef, const OptionalTensor& bias,
@@ -203,16 +221,28 @@ Outputs ForwardWithAutograd(const Tensor& q, const Tensor& k, const Tensor& v, I
   return {outputs[0], outputs[1]};
 }
 
+bool IsShift(std::string_view edge) {
+  TORCH_CHECK_VALUE(edge == "shift" || edge == "cut", "edge is '", edge,
+                    "'; it must be 'shift' or 'cut'");
+  return edge == "shift";
+}
+
+Tensor LiveAttention(const Tensor& q, const Tensor& k, const Tensor& v, IntArrayRef window,
+                     const OptionalTensor& bias, std::string_view edge, IntArrayRef dilation,
+                     const OptionalTensor& mask) {
+  TORCH_CHECK_VALUE(IsGiven(mask), "skipping dead queries needs a mask");
+  return Dispatch<LiveForward>(kLiveForward, Autocast(q), Autocast(k), Autocast(v), window,
+                               Widen(bias, q), IsShift(edge), dilation, *mask);
+}
+
 }  // namespace
 
 Tensor NeighborhoodAttention3d(const Tensor& q, const Tensor& k, const Tensor& v,
                                IntArrayRef window, const OptionalTensor& bias,
                                std::string_view edge, IntArrayRef dilation,
                                const OptionalTensor& mask) {
-  TORCH_CHECK_VALUE(edge == "shift" || edge == "cut", "edge is '", edge,
-                    "'; it must be 'shift' or 'cut'");
   return std::get<0>(Dispatch<Forward>(kForward, Autocast(q), Autocast(k), Autocast(v), window,
-                                       Widen(bias, q), edge == "shift", dilation, mask));
+                                       Widen(bias, q), IsShift(edge), dilation, mask));
 }
 
 TORCH_LIBRARY_FRAGMENT(stillvox, library) {
@@ -221,6 +251,13 @@ TORCH_LIBRARY_FRAGMENT(stillvox, library) {
       "str edge, int[] dilation, Tensor? mask) -> Tensor",
       NeighborhoodAttention3d);
   library.def(
+      "live_neighborhood_attention3d(Tensor q, Tensor k, Tensor v, int[] window, Tensor? bias, "
+      "str edge, int[] dilation, Tensor? mask) -> Tensor",
+      LiveAttention);
+  library.def(
+      "_neighborhood_attention3d_live_forward(Tensor q, Tensor k, Tensor v, int[] window, "
+      "Tensor? bias, bool shift, int[] dilation, Tensor mask) -> Tensor");
+  library.def(
       "_neighborhood_attention3d_forward(Tensor q, Tensor k, Tensor v, int[] window, Tensor? bias, "
       "bool shift, int[] dilation, Tensor? mask) -> (Tensor, Tensor)");
   library.def(
@@ -228,6 +265,8 @@ TORCH_LIBRARY_FRAGMENT(stillvox, library) {
       "Tensor q, Tensor k, Tensor v, int[] window, Tensor? bias, bool shift, int[] dilation, "
       "Tensor? mask, bool want_bias) -> (Tensor, Tensor, Tensor, Tensor)");
   RegisterPass(library, kForward, Forward, EmptyOutputs, ForwardWithAutograd);
+  RegisterPass(library, kLiveForward, LiveForward, EmptyLiveOutput,
+               torch::autograd::autogradNotImplementedFallback());
   RegisterPass(library, kBackward, Backward, EmptyGradients,
                torch::autograd::autogradNotImplementedFallback());
 }

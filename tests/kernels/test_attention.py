@@ -128,6 +128,62 @@ def test_dead_keys_may_hold_anything(device, dtype):
     assert not any(result[1].any() for result in clean[:4])
 
 
+def cubes(case, side, share, device):
+    """A mask of whole cubes, with a dead slab across z so that a column has a gap."""
+    coarse = torch.rand(case.batch, *(-(-n // side) for n in case.extent)) < share
+    for axis in (1, 2, 3):
+        coarse = coarse.repeat_interleave(side, axis)
+    mask = coarse[:, : case.extent[0], : case.extent[1], : case.extent[2]].clone()
+    mask[:, 8:21] = False
+    return mask.to(device)
+
+
+SKIPPING = {
+    "default model": (Case(extent=(30, 10, 19)), 4, 0.45),
+    "small cubes": (Case(extent=(7, 13, 18), heads=4, dtype=torch.bfloat16), 2, 0.45),
+    "single voxels": (Case(extent=(5, 9, 11)), 1, 0.3),
+    "mostly air, and deep": (Case(extent=(131, 5, 9), batch=1), 2, 0.05),
+    "window 7": (Case((25, 10, 7), (7, 7, 7), size=64, batch=1), 2, 0.45),
+    "shifted and dilated": (Case((27, 9, 10), (3, 3, 5), (2, 1, 2), "shift", size=16), 4, 0.45),
+    "float32": (Case(dtype=torch.float32), 2, 0.45),
+}
+
+
+def attend_live(case, q, k, v, bias, mask):
+    return neighborhood_attention3d(
+        q, k, v, case.window, bias, case.edge, case.dilation, mask, skip_dead_queries=True
+    )
+
+
+@pytest.mark.parametrize("name", SKIPPING)
+def test_skipped_voxels_may_hold_anything(device, name):
+    case, side, share = SKIPPING[name]
+    (*qkv, bias), _, _ = case.tensors(device)
+    mask = cubes(case, side, share, device)
+    dead = ~mask[:, None, ..., None]
+    poison_free_memory(device)
+    ours = attend_live(case, *qkv, bias, mask)
+    plain, exact = (
+        attention_reference.attention(
+            *(t.to(dtype) for t in qkv), case.window, bias, case.edge, case.dilation, mask
+        ).masked_fill(dead, 0)
+        for dtype in (case.dtype, torch.float64)
+    )
+    assert exact.any()
+    assert_accurate(ours, plain, exact, case.dtype, name)
+    for junk in (torch.nan, torch.inf, 6e4):
+        spoiled = (t.masked_fill(dead, junk) for t in qkv)
+        assert torch.equal(attend_live(case, *spoiled, bias, mask), ours)
+    assert not attend_live(case, *qkv, bias, torch.zeros_like(mask)).any()
+
+
+def test_skipping_has_no_gradient(device):
+    case = Case(extent=(2, 2, 2), masked=True)
+    (q, *others), mask, _ = case.tensors(device)
+    with pytest.raises(RuntimeError, match="not implemented"):
+        attend_live(case, q.requires_grad_(), *others, mask).sum().backward()
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_bits_depend_on_neither_the_run_nor_the_batch(device, dtype):
     case = Case(extent=(6, 7, 9) if device == "cpu" else (41, 30, 35), batch=3, dtype=dtype)
@@ -262,6 +318,7 @@ def test_compiles_as_one_graph(device, dynamic):
             lambda x: {"bias": x.new_zeros(2, 3, 3, 3)},
             r"\[2, 27\] by window slot or \[2, 5, 5, 5\]",
         ),
+        (lambda x: {"skip_dead_queries": True}, "needs a mask"),
         (lambda x: {"mask": x.new_ones(1, 4, 5, 6)}, "mask is Float; it must be Bool"),
         (lambda x: {"mask": x.new_ones(4, 5, 6).bool()}, r"it must be \[1, 4, 5, 6\]"),
     ],

@@ -20,6 +20,7 @@ def neighborhood_attention3d(
     edge: Edge = "shift",
     dilation: PerAxis = 1,
     mask: Tensor | None = None,
+    skip_dead_queries: bool = False,
 ) -> Tensor:
     """Lets each voxel attend to a window of voxels around it.
 
@@ -32,11 +33,16 @@ def neighborhood_attention3d(
         edge: at a face, a window slides inwards ("shift") or loses the keys outside ("cut").
         dilation: the step between a window's keys.
         mask: boolean (n, z, y, x), true at the keys that take part. A query with none gives zeros.
+        skip_dead_queries: outside the mask, spend no time and give zeros. There are no gradients.
 
     Returns:
         A tensor of q's shape that lies in memory as (n, z, y, x, heads, d).
     """
-    out: Tensor = torch.ops.stillvox.neighborhood_attention3d(
+    ops = torch.ops.stillvox
+    attend = (
+        ops.live_neighborhood_attention3d if skip_dead_queries else ops.neighborhood_attention3d
+    )
+    out: Tensor = attend(
         q, k, v, triple(window, "window"), bias, edge, triple(dilation, "dilation"), mask
     )
     return out
