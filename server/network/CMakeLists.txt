@@ -9,9 +9,13 @@ stillvox_library(stillvox_network
           sigma_estimator.cc torch_runtime.cc unet.cc unpacked_package.cc
   PUBLIC absl::statusor
   PRIVATE absl::strings stillvox_model_files stillvox_torch ZLIB::ZLIB)
-target_sources(stillvox_network PRIVATE bricks.cc layered_unet.cc)
+target_sources(stillvox_network PRIVATE bricks.cc fused_unet.cc layered_unet.cc)
 if(STILLVOX_CUDA)
   set_property(SOURCE devices.cc PROPERTY COMPILE_DEFINITIONS STILLVOX_WITH_CUDA)
+endif()
+target_link_libraries(stillvox_network PRIVATE stillvox_kernels)
+if(STILLVOX_CUDA)
+  set_property(SOURCE fused_unet.cc PROPERTY COMPILE_DEFINITIONS STILLVOX_WITH_CUDA)
 endif()
 
 # The server looks for its default model beside its own folder, here as in an installation.

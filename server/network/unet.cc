@@ -1,7 +1,21 @@
 #include "server/network/unet.h"
 
-namespace stillvox {
+#include <c10/core/DeviceGuard.h>
 
-UNet::UNet(Weights& weights, const UNetSpec& spec) : UNet(Layered(weights, spec)) {}
+#include "kernels/common/hopper.h"
+
+namespace stillvox {
+namespace {
+
+bool IsHopper(at::Device device) {
+  const c10::DeviceGuard guard(device);
+  return device.is_cuda() && kernels::UseHopper();
+}
+
+}  // namespace
+
+UNet::UNet(Weights& weights, const UNetSpec& spec)
+    : UNet(CanFuse(spec) && IsHopper(weights.device()) ? Fused(weights, spec)
+                                                       : Layered(weights, spec)) {}
 
 }  // namespace stillvox

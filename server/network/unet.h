@@ -24,6 +24,9 @@ class UNet {
 
   // A layer at a time, with the libraries' convolutions.
   static UNet Layered(Weights& weights, const UNetSpec& spec);
+  // On our own convolutions, in float16. It needs a Hopper GPU, or much patience on the CPU.
+  static UNet Fused(Weights& weights, const UNetSpec& spec);
+  static bool CanFuse(const UNetSpec& spec);
 
   // `features` is (n, kFeatures, z, y, x) with channels last in the compute type, and `conditions`
   // is float32 (n, kConditions). Returns (n, 1, z, y, x): the noise, in units of sigma.
