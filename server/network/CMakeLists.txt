@@ -11,7 +11,7 @@ stillvox_library(stillvox_network
   PRIVATE absl::strings stillvox_model_files stillvox_torch ZLIB::ZLIB)
 target_sources(stillvox_network PRIVATE bricks.cc fused_unet.cc layered_unet.cc)
 if(STILLVOX_CUDA)
-  set_property(SOURCE devices.cc PROPERTY COMPILE_DEFINITIONS STILLVOX_WITH_CUDA)
+  set_property(SOURCE denoiser.cc devices.cc PROPERTY COMPILE_DEFINITIONS STILLVOX_WITH_CUDA)
 endif()
 target_link_libraries(stillvox_network PRIVATE stillvox_kernels)
 if(STILLVOX_CUDA)

@@ -1,56 +1,77 @@
 #include "server/network/denoiser.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/from_blob.h>
-#include <ATen/ops/full_like.h>
-#include <ATen/ops/ones_like.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <limits>
-#include <numeric>
 #include <tuple>
 #include <utility>
 #include <vector>
 
+#include "kernels/torch/tensor_view.h"
+
 namespace stillvox {
 namespace {
 
-// Relative to a tile's root mean square: the least sigma that the network is told of.
-constexpr double kLeastSigma = 1e-4;
+using kernels::CeilDiv;
+using kernels::TileBatch;
+using kernels::TileSummary;
 
-at::Tensor HostView(std::span<const float> values, const Extent& extent) {
-  return at::from_blob(const_cast<float*>(values.data()), {1, 1, extent.z, extent.y, extent.x});
+static_assert(TileBatch::kBrick == kBrick && TileBatch::kCell == SigmaEstimatorSpec::kCell);
+static_assert(TileBatch::kFeatures == UNet::kFeatures &&
+              TileBatch::kConditions == UNet::kConditions);
+
+// How many of a tile's bricks are live.
+enum class Live { kAll, kSome, kNone };
+
+Extent InBricks(const Extent& extent) {
+  return {CeilDiv(extent.x, kBrick), CeilDiv(extent.y, kBrick), CeilDiv(extent.z, kBrick)};
 }
 
-at::Tensor Crop(const at::Tensor& padded, const Extent& extent) {
-  return padded.narrow(2, 0, extent.z).narrow(3, 0, extent.y).narrow(4, 0, extent.x);
+Live LiveBricks(const TileTask& task) {
+  const int64_t dead = std::ranges::count(task.bricks, 0);
+  return dead == 0 ? Live::kAll : dead < std::ssize(task.bricks) ? Live::kSome : Live::kNone;
 }
 
-// 0 where a scanner or a skull strip has zeroed the background, and 1 elsewhere. Rician noise is
-// not zero where there is signal; rounded Gaussian noise can be, but seldom in clusters.
-at::Tensor FindLive(const at::Tensor& image, const TileTask& task) {
-  if (task.raw) return at::ones_like(image);
-  at::Tensor live = image.ne(0).to(at::kFloat);
-  if (task.rician) return live;
-  return live.masked_fill_(BoxMean(1 - live, 3) < 2.5 / 27, 1);
+auto GroupKey(const TileTask* task) {
+  return std::tuple(task->extent.z, task->extent.y, task->extent.x, LiveBricks(*task));
+}
+
+Extent Padded(const Extent& extent, int64_t multiple) {
+  const auto pad = [&](int64_t length) { return CeilDiv(length, multiple) * multiple; };
+  return {pad(extent.x), pad(extent.y), pad(extent.z)};
+}
+
+kernels::TileExtent ForKernels(const Extent& extent) {
+  return {static_cast<int>(extent.x), static_cast<int>(extent.y), static_cast<int>(extent.z)};
+}
+
+kernels::Tile ForKernels(const TileTask& task) {
+  return {.image = task.image.data(),
+          .sigma_map = task.sigma_map.empty() ? nullptr : task.sigma_map.data(),
+          .sigma = task.sigma,
+          .rician = task.rician,
+          .raw = task.raw,
+          .applied_sigma = task.applied_sigma.empty() ? nullptr : task.applied_sigma.data()};
+}
+
+// The tiles' masks over the padded extent. A brick that holds only padding is dead.
+std::vector<uint8_t> GatherBricks(std::span<TileTask* const> tasks, const Extent& padded) {
+  const Extent from = InBricks(tasks[0]->extent);
+  const Extent to = InBricks(padded);
+  std::vector<uint8_t> bricks(tasks.size() * to.voxels());
+  for (int64_t i = 0; const TileTask* task : tasks) {
+    TORCH_CHECK(std::ssize(task->bricks) == from.voxels(), "a tile of ", from.voxels(),
+                " bricks has a mask of ", task->bricks.size());
+    for (int64_t row = 0; row < from.z * from.y; ++row) {
+      std::copy_n(&task->bricks[row * from.x], from.x,
+                  &bricks[((i * to.z + row / from.y) * to.y + row % from.y) * to.x]);
+    }
+    ++i;
+  }
+  return bricks;
 }
 
 }  // namespace
-
-// Volumes are float32 (1, 1, z, y, x), padded with background, and in the image's units.
-struct Denoiser::Tile {
-  TileTask* task;
-  at::Tensor image;
-  at::Tensor live;
-  at::Tensor sigma;
-  at::Tensor mean_sigma;
-  at::Tensor live_voxels;
-  at::Tensor features;
-  at::Tensor conditions;
-};
 
 Denoiser::Denoiser(StoredTensors tensors, const Manifest& manifest, at::Device device)
     : Denoiser(Weights(std::move(tensors), device), manifest, device) {}
@@ -59,104 +80,73 @@ Denoiser::Denoiser(Weights&& weights, const Manifest& manifest, at::Device devic
     : device_(device),
       compute_type_(weights.compute_type()),
       tiling_(manifest.info.tiling),
-      estimate_sigma_(weights, manifest.sigma_estimator),
+      estimator_(weights, manifest.sigma_estimator),
       unet_(weights, manifest.unet) {
   weights.CheckAllTaken();
 }
 
-Denoiser::Tile Denoiser::Prepare(TileTask& task) const {
-  const Extent& extent = task.extent;
-  const auto upload = [&](std::span<const float> values) {
-    return HostView(values, extent).to(device_, at::kFloat, /*non_blocking=*/true, /*copy=*/true);
-  };
-  const auto pad = [&](const at::Tensor& volume) {
-    const auto rest = [m = tiling_.multiple](int64_t length) { return (m - length % m) % m; };
-    if (rest(extent.x) + rest(extent.y) + rest(extent.z) == 0) return volume;
-    return at::constant_pad_nd(volume, {0, rest(extent.x), 0, rest(extent.y), 0, rest(extent.z)});
-  };
-  const at::Tensor uploaded = upload(task.image);
-  Tile tile = {.task = &task, .image = pad(uploaded), .live = pad(FindLive(uploaded, task))};
-  tile.live_voxels = tile.live.sum(at::kDouble);
-  const at::Tensor count = tile.live_voxels.clamp_min(1).to(at::kFloat);
+void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries) const {
+  const int64_t count = std::ssize(tasks);
+  const Extent padded = Padded(tasks[0]->extent, tiling_.multiple);
+  const Live live = LiveBricks(*tasks[0]);
+  std::vector<kernels::Tile> tiles;
+  tiles.reserve(count);
+  for (const TileTask* task : tasks) tiles.push_back(ForKernels(*task));
+  std::vector<uint8_t> bricks;
+  if (live != Live::kAll) bricks = GatherBricks(tasks, padded);
+  TileBatch batch = {.extent = ForKernels(tasks[0]->extent),
+                     .padded = ForKernels(padded),
+                     .tiles = tiles,
+                     .bricks = bricks,
+                     .estimator = estimator_.view()};
 
-  // Dividing by the peak first keeps the squares within float32.
-  constexpr float kTiny = std::numeric_limits<float>::min();
-  const at::Tensor peak = tile.image.abs().max().clamp_min_(kTiny);
-  const at::Tensor rms =
-      ((tile.image / peak).square_().sum() / count).sqrt_().mul_(peak).clamp_min_(kTiny);
-  const at::Tensor x = tile.image / rms;
+  const at::TensorOptions options(device_);
+  const at::Tensor features = at::empty({count, UNet::kFeatures, padded.z, padded.y, padded.x},
+                                        options.dtype(compute_type_), at::MemoryFormat::ChannelsLast3d);
+  const at::Tensor conditions = at::empty({count, UNet::kConditions}, options.dtype(at::kFloat));
+  const kernels::Executor executor = ops::ExecutorOf(features);
+  const at::Tensor workspace =
+      at::empty(kernels::TileWorkspaceBytes(batch, executor), options.dtype(at::kByte));
+  batch.workspace = workspace.mutable_data_ptr();
+  ops::ThrowIfFailed(kernels::PrepareTiles(
+      batch, {features.mutable_data_ptr(), conditions.mutable_data_ptr<float>(), summaries},
+      executor));
 
-  if (!task.sigma_map.empty()) {
-    tile.sigma = pad(upload(task.sigma_map));
-  } else if (task.sigma > 0) {
-    tile.sigma = at::full_like(x, task.sigma);
-  } else {
-    tile.sigma = estimate_sigma_(x, tile.live, task.rician).mul_(rms);
-  }
-  tile.mean_sigma = (tile.sigma * tile.live).sum(at::kDouble) / count;
-
-  const at::Tensor sigma = (tile.sigma / rms).clamp_(kLeastSigma, 1 / kLeastSigma);
-  const at::Tensor typical = (sigma * tile.live).sum().div_(count).clamp_min_(kLeastSigma);
-  const at::Tensor local = BoxMean(x, 3) / BoxMean(tile.live, 3).clamp_min_(1.0 / 27);
-  const at::Tensor detail = (x - local).div_(sigma).mul_(0.5).asinh_().mul_(2);
-  const at::Tensor floor = task.rician ? sigma / local.hypot(sigma) : at::full_like(x, 0);
-  tile.features = at::stack({x, detail, (sigma / typical).clamp_max_(16), floor}, -1)
-                      .mul_(tile.live.unsqueeze(-1))
-                      .to(compute_type_)
-                      .squeeze(1);
-  tile.conditions = at::stack({typical.log() * 0.5 + 1, at::full_like(typical, task.rician)});
-  return tile;
-}
-
-// Queues the copies to the host, and returns the mean sigma and the number of live voxels.
-at::Tensor Denoiser::Finish(const Tile& tile, const at::Tensor& noise) {
-  const TileTask& task = *tile.task;
-  at::Tensor denoised = tile.image.addcmul(noise * tile.live, tile.sigma, -1);
-  constexpr float kLargest = std::numeric_limits<float>::max();
-  denoised.clamp_(task.rician ? 0 : -kLargest, kLargest);
-  HostView(task.image, task.extent).copy_(Crop(denoised, task.extent), /*non_blocking=*/true);
-  if (!task.applied_sigma.empty()) {
-    HostView(task.applied_sigma, task.extent)
-        .copy_(Crop(tile.sigma, task.extent), /*non_blocking=*/true);
-  }
-  return at::stack({tile.mean_sigma, tile.live_voxels});
+  // A GPU's counts could not be read without waiting for it.
+  const auto is_blank = [](const TileSummary& summary) { return summary.live_voxels == 0; };
+  const bool blank = live == Live::kNone ||
+                     (!executor.cuda && std::all_of(summaries, summaries + count, is_blank));
+  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions).contiguous();
+  ops::ThrowIfFailed(
+      kernels::FinishTiles(batch, blank ? nullptr : noise.const_data_ptr(), executor));
 }
 
 void Denoiser::Run(std::span<TileTask> tasks) const {
   if (tasks.empty()) return;
-  std::vector<size_t> order(tasks.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, {}, [&](size_t i) {
-    return std::tuple(tasks[i].extent.z, tasks[i].extent.y, tasks[i].extent.x);
-  });
+  std::vector<TileTask*> order;
+  order.reserve(tasks.size());
+  for (TileTask& task : tasks) order.push_back(&task);
+  std::ranges::stable_sort(order, {}, GroupKey);
 
-  std::vector<at::Tensor> summaries(tasks.size());
-  for (size_t next = 0; next < order.size();) {
-    // Tiles of one extent go through the network together, in the memory of one full tile.
-    const size_t first = next;
-    const Extent extent = tasks[order[first]].extent;
-    std::vector<Tile> tiles;
-    std::vector<at::Tensor> features;
-    std::vector<at::Tensor> conditions;
-    do {
-      Tile& tile = tiles.emplace_back(Prepare(tasks[order[next++]]));
-      features.push_back(std::move(tile.features));
-      conditions.push_back(tile.conditions);
-    } while (next < order.size() && tasks[order[next]].extent == extent &&
-             std::cmp_less_equal((tiles.size() + 1) * tiles[0].image.numel(), tiling_.max_voxels));
-    const at::Tensor batch = features.size() == 1 ? features[0] : at::cat(features);
-    const at::Tensor noise = unet_(batch.movedim(-1, 1), at::stack(conditions));
-    for (size_t i = 0; i < tiles.size(); ++i) {
-      summaries[order[first + i]] = Finish(tiles[i], noise.narrow(0, i, 1));
-    }
+  const at::Tensor summaries =
+      at::empty(order.size() * sizeof(TileSummary), at::TensorOptions(device_).dtype(at::kByte));
+  for (size_t first = 0, end = 0; first < order.size(); first = end) {
+    // Like tiles go through the network together, in the memory of one full tile.
+    const int64_t voxels = Padded(order[first]->extent, tiling_.multiple).voxels();
+    const size_t most = std::clamp<int64_t>(tiling_.max_voxels / voxels, 1, TileBatch::kMaxTiles);
+    const auto key = GroupKey(order[first]);
+    while (end < order.size() && end - first < most && GroupKey(order[end]) == key) ++end;
+    RunGroup(std::span(order).subspan(first, end - first),
+             static_cast<TileSummary*>(summaries.mutable_data_ptr()) + first);
   }
 
   // This copy waits for the stream, and so for every result.
-  const at::Tensor summary = at::stack(summaries).cpu();
-  const double* values = summary.const_data_ptr<double>();
-  for (size_t i = 0; i < tasks.size(); ++i) {
-    tasks[i].mean_sigma = static_cast<float>(values[2 * i]);
-    tasks[i].live_voxels = static_cast<int64_t>(values[2 * i + 1]);
+  const at::Tensor on_host = summaries.cpu();
+  const auto* summary = static_cast<const TileSummary*>(on_host.const_data_ptr());
+  for (TileTask* task : order) {
+    task->mean_sigma = static_cast<float>(summary->mean_sigma);
+    task->live_voxels = summary->live_voxels;
+    ++summary;
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include <span>
 
+#include "kernels/tile/tile.h"
 #include "server/engine/backend.h"
 #include "server/network/manifest.h"
 #include "server/network/sigma_estimator.h"
@@ -14,25 +15,24 @@ namespace stillvox {
 
 // One model on one device, from tiles in the image's units to denoised ones. Each tile is
 // normalised by its own intensities, so it needs nothing from the rest of its volume.
-// models/stillvox_models/denoiser.py does the same arithmetic. Errors are torch's exceptions.
+// kernels/tile does everything around the UNet. Errors are torch's exceptions.
 class Denoiser {
  public:
   Denoiser(StoredTensors tensors, const Manifest& manifest, at::Device device);
 
-  // As Backend::Run, on the current stream.
+  // As Backend::Run, on the current stream. The host never touches a tile's voxels on a GPU.
   void Run(std::span<TileTask> tasks) const;
 
  private:
-  struct Tile;
-
   Denoiser(Weights&& weights, const Manifest& manifest, at::Device device);
-  Tile Prepare(TileTask& task) const;
-  static at::Tensor Finish(const Tile& tile, const at::Tensor& noise);
+
+  // Queues the work on tiles that have one extent and one kind of mask.
+  void RunGroup(std::span<TileTask* const> tasks, kernels::TileSummary* summaries) const;
 
   at::Device device_;
   at::ScalarType compute_type_;
   TileRule tiling_;
-  SigmaEstimator estimate_sigma_;
+  SigmaEstimator estimator_;
   UNet unet_;
 };
 

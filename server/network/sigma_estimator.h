@@ -3,28 +3,22 @@
 
 #include <ATen/core/Tensor.h>
 
+#include "kernels/tile/estimator.h"
 #include "server/network/layers.h"
 #include "server/network/manifest.h"
 
 namespace stillvox {
 
-// A small network that reads the noise level off a tile.
-// models/stillvox_models/sigma_estimator.py is the same network, and explains it.
+// Keeps the weights of the network that reads the noise level off a tile, for kernels/tile to run.
 class SigmaEstimator {
  public:
   SigmaEstimator(Weights& weights, const SigmaEstimatorSpec& spec);
 
-  // `image` has a root mean square of 1 over the voxels where `live` is 1. Both, and the sigma
-  // that is returned, are float32 (1, 1, z, y, x), in whole cells.
-  at::Tensor operator()(const at::Tensor& image, const at::Tensor& live, bool rician) const;
+  kernels::Estimator view() const { return {shape_, packed_.const_data_ptr()}; }
 
  private:
-  int64_t smoothing_;
-  Convolution filters_;
-  Linear mix_;
-  Convolution conv1_;
-  Convolution conv2_;
-  Linear head_;
+  kernels::EstimatorShape shape_;
+  at::Tensor packed_;
 };
 
 }  // namespace stillvox

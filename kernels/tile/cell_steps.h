@@ -1,0 +1,140 @@
+// The estimator's arithmetic on cells, for the CPU and CUDA alike.
+#ifndef STILLVOX_KERNELS_TILE_CELL_STEPS_H_
+#define STILLVOX_KERNELS_TILE_CELL_STEPS_H_
+
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/tile/voxel_steps.h"
+#include "kernels/tile/work.h"
+
+#ifdef __CUDACC__
+#define STILLVOX_VECTORISE STILLVOX_UNROLL
+#else
+#define STILLVOX_VECTORISE _Pragma("omp simd")
+#endif
+
+namespace stillvox::kernels::tile {
+
+// Keeps the logarithms finite, and so is the least sigma that can be read.
+inline constexpr float kFloor = 1e-4F;
+
+// The filters have a stride of 2, so a cell has 2x2x2 responses to each. A quarter of a cell is
+// two of them along x, and 4x2x2 voxels.
+inline constexpr int kQuarters = 4;
+
+struct QuarterSums {
+  // Of the magnitudes of the responses to one block of filters.
+  float responses[kFilterBlock];
+  // Of the scaled voxels, and how many are live.
+  float voxels;
+  float live;
+};
+
+STILLVOX_HOST_DEVICE QuarterSums FilterQuarter(const Work& work, int tile, float scale,
+                                               const Point& cell, int quarter, int block) {
+  const auto* filters = static_cast<const float*>(
+      __builtin_assume_aligned(work.weights + work.layout.filters(block), 16));
+  float left[kFilterBlock] = {};
+  float right[kFilterBlock] = {};
+  QuarterSums sums = {};
+  for (int dz = 0; dz < 4; ++dz) {
+    STILLVOX_UNROLL
+    for (int dy = 0; dy < 4; ++dy) {
+      Row row(work, tile, cell.x, cell.y * kCell + quarter % 2 * 2 + dy - 1,
+              cell.z * kCell + quarter / 2 * 2 + dz - 1);
+      if ((dy == 1 || dy == 2) && (dz == 1 || dz == 2)) {
+        STILLVOX_UNROLL
+        for (int i = 1; i <= kCell; ++i) {
+          sums.voxels += row.at[i] * scale;
+          sums.live += IsLive(row.at[i]) ? 1 : 0;
+        }
+      }
+      STILLVOX_UNROLL
+      for (float& voxel : row.at) voxel *= scale;
+      STILLVOX_UNROLL
+      for (int dx = 0; dx < 4; ++dx) {
+        const float* taps = filters + ((dz * 4 + dy) * 4 + dx) * kFilterBlock;
+        STILLVOX_VECTORISE
+        for (int f = 0; f < kFilterBlock; ++f) {
+          left[f] += taps[f] * row.at[dx];
+          right[f] += taps[f] * row.at[dx + 2];
+        }
+      }
+    }
+  }
+  STILLVOX_UNROLL
+  for (int f = 0; f < kFilterBlock; ++f) sums.responses[f] = std::abs(left[f]) + std::abs(right[f]);
+  return sums;
+}
+
+// `responses` is the sum over a cell's quarters.
+STILLVOX_HOST_DEVICE float LogEnergy(float responses) { return std::log(responses / 8 + kFloor); }
+
+// Writes `kCount` channels of a cell's first hidden layer, from `first` on, given its filters' log
+// energies and its sums. Returns its typical log energy and its coverage.
+template <int kCount>
+STILLVOX_HOST_DEVICE Pair MixCell(const Work& work, const float* energies, float voxels, float live,
+                                  bool rician, int first, float (&hidden)[kCount]) {
+  constexpr float kVoxels = kCell * kCell * kCell;
+  const int filters = work.layout.shape.filters;
+  float typical = 0;
+  for (int f = 0; f < filters; ++f) typical += energies[f];
+  typical /= static_cast<float>(filters);
+
+  STILLVOX_UNROLL
+  for (float& value : hidden) value = 0;
+  const float* next = work.weights + work.layout.mix() + first;
+  const auto add = [&](float input) {
+    const auto* row = static_cast<const float*>(__builtin_assume_aligned(next, 16));
+    STILLVOX_VECTORISE
+    for (int c = 0; c < kCount; ++c) hidden[c] += row[c] * input;
+    next += work.layout.width();
+  };
+  for (int f = 0; f < filters; ++f) add(energies[f] - typical);
+  add((std::log(std::abs(voxels / kVoxels) + kFloor) - typical) / 4);
+  add(live / kVoxels);
+  add(rician ? 1 : 0);
+  add(1);
+  return {typical, live / kVoxels};
+}
+
+STILLVOX_HOST_DEVICE float Rectify(float value) { return value < 0 ? 0 : value; }
+
+// From MixCell's pair and the head's two sums to trust times log sigma, and trust.
+STILLVOX_HOST_DEVICE Pair Vote(const Work& work, const Pair& cell, const Pair& head) {
+  const float* bias = work.weights + work.layout.head_bias();
+  const float trust = std::exp(6 * std::tanh(head.second + bias[1])) * (cell.second + 1e-6F);
+  return {trust * (cell.first + head.first + bias[0]), trust};
+}
+
+// Smooths a cell's vote along x, y or z; the last also gives its sigma. Two boxes, each cut to the
+// grid, weigh a neighbour by the number of cells that are within reach of both it and this one.
+STILLVOX_HOST_DEVICE void SmoothCell(const Work& work, int tile, int cell, int axis) {
+  const TileExtent& cells = work.cells;
+  const int stride = axis == 0 ? 1 : axis == 1 ? cells.x : cells.x * cells.y;
+  const int length = axis == 0 ? cells.x : axis == 1 ? cells.y : cells.z;
+  const int own = cell / stride % length;
+  const int reach = work.layout.shape.smoothing / 2;
+  const int low = std::max(own - reach, 0);
+  const int high = std::min(own + reach, length - 1);
+  const int64_t index = work.CellIndex(tile, cell);
+  const Pair* source = (axis == 1 ? work.votes[1] : work.votes[0]) + index;
+  Pair sum = {};
+  for (int other = std::max(low - reach, 0); other <= std::min(high + reach, length - 1); ++other) {
+    const auto weight =
+        static_cast<float>(std::min(other + reach, high) - std::max(other - reach, low) + 1);
+    const Pair vote = source[(other - own) * stride];
+    sum.first += weight * vote.first;
+    sum.second += weight * vote.second;
+  }
+  if (axis == 2) {
+    work.cell_sigma[index] = std::exp(sum.first / sum.second);
+  } else {
+    (axis == 0 ? work.votes[1] : work.votes[0])[index] = sum;
+  }
+}
+
+}  // namespace stillvox::kernels::tile
+
+#endif  // STILLVOX_KERNELS_TILE_CELL_STEPS_H_
