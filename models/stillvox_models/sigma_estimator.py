@@ -2,7 +2,7 @@
 
 Learned filters measure the energy in each cell of 4x4x4 voxels. From the ratios between those
 energies a small network tells noise from anatomy, and gives each cell a sigma and a trust in it.
-The map is the trust-weighted mean over a box of cells, so edges borrow from flat regions nearby.
+The map is the trust-weighted mean over the cells around, so edges borrow from flat regions nearby.
 """
 
 from typing import TypedDict
@@ -55,7 +55,9 @@ class SigmaEstimator(nn.Module):
         hidden = hidden + self.conv2(hidden.relu())
         correction, trust = on_channels(self.head, hidden.relu()).chunk(2, 1)
         trust = (6 * trust.tanh()).exp() * (coverage + 1e-6)
-        weighted = box_mean(trust * (typical + correction), self.smoothing)
-        sigma = (weighted / box_mean(trust, self.smoothing)).exp()
+        sums = torch.cat([trust * (typical + correction), trust], 1)
+        # One box would show its edges around each trusted cell. Two make a tent.
+        weighted, total = box_mean(box_mean(sums, self.smoothing), self.smoothing).chunk(2, 1)
+        sigma = (weighted / total).exp()
         fine: Tensor = functional.interpolate(sigma, image.shape[2:], mode="trilinear")
         return fine
