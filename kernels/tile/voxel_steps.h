@@ -241,7 +241,8 @@ struct Row {
     STILLVOX_UNROLL
     for (float& voxel : at) voxel = kDead;
     if (y < 0 || y >= work.padded.y || z < 0 || z >= work.padded.z) return;
-    const Quad* quad = work.image + work.QuadIndex(tile, (z * work.padded.y + y) * work.cells.x + x);
+    const Quad* quad =
+        work.image + work.QuadIndex(tile, (z * work.padded.y + y) * work.cells.x + x);
     const Quad middle = *quad;
     STILLVOX_UNROLL
     for (int i = 0; i < kCell; ++i) at[i + 1] = middle.at[i];

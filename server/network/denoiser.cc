@@ -101,8 +101,9 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
                      .estimator = estimator_.view()};
 
   const at::TensorOptions options(device_);
-  const at::Tensor features = at::empty({count, UNet::kFeatures, padded.z, padded.y, padded.x},
-                                        options.dtype(compute_type_), at::MemoryFormat::ChannelsLast3d);
+  const at::Tensor features =
+      at::empty({count, UNet::kFeatures, padded.z, padded.y, padded.x},
+                options.dtype(compute_type_), at::MemoryFormat::ChannelsLast3d);
   const at::Tensor conditions = at::empty({count, UNet::kConditions}, options.dtype(at::kFloat));
   const kernels::Executor executor = ops::ExecutorOf(features);
   const at::Tensor workspace =
@@ -116,7 +117,7 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
   const auto is_blank = [](const TileSummary& summary) { return summary.live_voxels == 0; };
   const bool blank = live == Live::kNone ||
                      (!executor.cuda && std::all_of(summaries, summaries + count, is_blank));
-  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions).contiguous();
+  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions, bricks).contiguous();
   ops::ThrowIfFailed(
       kernels::FinishTiles(batch, blank ? nullptr : noise.const_data_ptr(), executor));
 }

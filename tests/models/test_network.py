@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -13,66 +14,125 @@ from torch.nn import functional
 
 import stillvox
 from stillvox_models.denoiser import Denoiser
+from stillvox_models.layers import box_mean
 
 
-@pytest.fixture(scope="module")
-def random_model(root, tmp_path_factory):
-    """The default architecture, with every weight disturbed so that none can be left unused."""
+def save_random_model(manifest, folder):
+    """Every weight is disturbed, so that none can be left unused."""
     torch.manual_seed(0)
-    model = Denoiser(json.loads((root / "models/default/manifest.json").read_text()))
+    model = Denoiser(manifest)
     with torch.no_grad():
         for parameter in model.parameters():
             spread = {1: 0.2, 2: 0.5 / parameter.shape[-1] ** 0.5, 4: 1.0}[parameter.dim()]
             parameter.add_(torch.randn_like(parameter), alpha=spread)
-    folder = tmp_path_factory.mktemp("random")
     model.save(folder)
     return folder
 
 
+def default_manifest(root):
+    return json.loads((root / "models/default/manifest.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def random_model(root, tmp_path_factory):
+    return save_random_model(default_manifest(root), tmp_path_factory.mktemp("random"))
+
+
+@contextmanager
+def serving(bin_dir, folder, device):
+    flags = "--models", folder, "--device", "cpu" if device == "cpu" else "cuda:0"
+    with ServerProcess(bin_dir / "stillvox-server", *flags) as server:
+        yield stillvox.Client(server.address)
+
+
 @torch.no_grad()
-def in_python(model, image, rician, sigma):
-    padding = [n for length in image.shape[::-1] for n in (0, -length % 4)]
+def in_python(model, image, noise, sigma=None, raw=False, bricks=None):
+    """The denoised (z, y, x) image and its sigma. `bricks` has a value for each voxel."""
+    multiple = max(4, 2 ** (len(model.manifest["unet"]["levels"]) - 1))
+    padding = [n for length in image.shape[::-1] for n in (0, -length % multiple)]
 
-    def padded(volume):
-        return functional.pad(torch.from_numpy(volume).float(), padding)[None, None]
+    def padded(volume, mode="constant"):
+        return functional.pad(torch.from_numpy(volume).float()[None, None], padding, mode)
 
-    inputs = padded(image), padded(image != 0), torch.full((1,) * 5, float(rician))
+    inside = padded(np.ones(image.shape) if bricks is None else bricks)
+    zeros = padded(image == 0) * inside
+    clustered = (box_mean(zeros, 3) * 27).round() >= 3
+    live = inside - zeros * (0 if raw else 1 if noise == "rician" else clustered)
+    inputs = padded(image) * inside, live, torch.full((1,) * 5, float(noise == "rician"))
     if sigma is None:
         sigma = model.estimate_sigma(*inputs)
     else:
         sigma = padded(np.broadcast_to(sigma, image.shape).copy())
-    denoised = model(*inputs, sigma).clamp_min(0 if rician else -torch.inf)
+    mask = None if bricks is None else padded(bricks, "replicate")[0].bool()
+    denoised = model(*inputs, sigma, mask).clamp_min(0 if noise == "rician" else -torch.inf)
     return [v[0, 0][tuple(map(slice, image.shape))].numpy() for v in (denoised, sigma)]
+
+
+def in_server(client, image, noise, sigma=None, **options):
+    if sigma is not None:
+        options["sigma"] = np.transpose(sigma) if np.ndim(sigma) else sigma
+    maps = client.run(image.T, ["denoised", "sigma"], noise=noise, **options).maps
+    return maps["denoised"].T, maps["sigma"].T
+
+
+def assert_same(served, expected, device, where=...):
+    # A GPU computes in float16.
+    tolerance, sigma_tolerance = (1e-4, 1e-4) if device == "cpu" else (3e-2, 1e-2)
+    denoised, sigma = (values[where] for values in expected)
+    np.testing.assert_allclose(served[1][where], sigma, rtol=sigma_tolerance)
+    assert (np.abs(served[0][where] - denoised) / sigma).max() < tolerance
+
+
+def make_cases(shape):
+    """An image with blank background and stray zeros, under each noise model and kind of sigma."""
+    rng = np.random.default_rng(0)
+    image = rng.uniform(50, 300, shape).astype(np.float32)
+    image[:, : shape[1] // 3] = 0
+    image[rng.random(shape) < 0.05] = 0
+    sigma_map = rng.uniform(10, 30, shape).astype(np.float32)
+    return [
+        (image, "gaussian", 20.0),
+        (image, "rician", sigma_map),
+        (image, "gaussian", None),
+        (image, "rician", None),
+    ]
 
 
 def test_the_server_computes_the_python_network(bin_dir, random_model, device):
     model = Denoiser.load(random_model)
-    rng = np.random.default_rng(0)
-    # A GPU computes in float16.
-    tolerance = 1e-4 if device == "cpu" else 3e-2
-    flags = "--models", random_model, "--device", "cpu" if device == "cpu" else "cuda:0"
-    with ServerProcess(bin_dir / "stillvox-server", *flags) as server:
-        client = stillvox.Client(server.address)
+    with serving(bin_dir, random_model, device) as client:
         for shape in (20, 24, 28), (1, 30, 33), (13, 6, 19), (1, 1, 1):
-            image = rng.uniform(50, 300, shape).astype(np.float32)
-            image[:, : shape[1] // 3] = 0
-            for noise, sigma in [
-                ("gaussian", 20.0),
-                ("rician", rng.uniform(10, 30, shape).astype(np.float32)),
-                ("gaussian", None),
-                ("rician", None),
-            ]:
-                given = (
-                    {}
-                    if sigma is None
-                    else {"sigma": np.transpose(sigma) if np.ndim(sigma) else sigma}
-                )
-                maps = client.run(image.T, ["denoised", "sigma"], noise=noise, **given).maps
-                denoised, applied = in_python(model, image, noise == "rician", sigma)
-                np.testing.assert_allclose(maps["sigma"].T, applied, rtol=tolerance)
-                error = np.abs(maps["denoised"].T - denoised) / applied
-                assert error.max() < tolerance, (shape, noise)
-                assert np.abs(image - denoised).max() > 0.01 * applied.min()
+            cases = make_cases(shape)
+            for case in cases:
+                denoised, sigma = in_python(model, *case)
+                assert_same(in_server(client, *case), (denoised, sigma), device)
+                assert np.abs(case[0] - denoised).max() > 0.01 * sigma.min()
+            raw = in_python(model, *cases[0], raw=True)
+            assert_same(in_server(client, *cases[0], raw=True), raw, device)
+
+
+def test_intensities_may_have_any_scale(bin_dir, random_model, device):
+    image, noise, _ = make_cases((9, 14, 18))[-1]
+    expected = in_python(Denoiser.load(random_model), image, noise)
+    with serving(bin_dir, random_model, device) as client:
+        for scale in np.float32(1e-33), np.float32(1e33):
+            served = [values / scale for values in in_server(client, image * scale, noise)]
+            assert_same(served, expected, device)
+
+
+@pytest.mark.parametrize(
+    ("levels", "filters", "channels", "smoothing"), [(1, 1, 1, 1), (2, 35, 7, 63), (5, 5, 40, 3)]
+)
+def test_other_architectures_are_served_too(
+    root, bin_dir, tmp_path, device, levels, filters, channels, smoothing
+):
+    manifest = default_manifest(root)
+    manifest["unet"].update(levels=[{"channels": 8, "blocks": 1, "heads": 0}] * levels, groups=1)
+    manifest["sigma_estimator"].update(filters=filters, channels=channels, smoothing=smoothing)
+    model = Denoiser.load(save_random_model(manifest, tmp_path))
+    with serving(bin_dir, tmp_path, device) as client:
+        for case in make_cases((21, 18, 35)):
+            assert_same(in_server(client, *case), in_python(model, *case), device)
 
 
 def edit_manifest(change):
