@@ -8,10 +8,8 @@
 #include "absl/strings/str_join.h"
 #include "client/chunk_codec.h"
 #include "client/errors.h"
+#include "proto/checksum.h"
 #include "stillvox/v1/denoise.pb.h"
-
-#define XXH_INLINE_ALL
-#include <xxhash.h>
 
 namespace stillvox::client {
 namespace {
@@ -21,18 +19,6 @@ constexpr size_t kChunkBytes = size_t{1} << 20;
 static_assert(static_cast<int>(VoxelType::kComplex64) == v1::VOXEL_TYPE_COMPLEX64 &&
               static_cast<int>(NoiseModel::kRician) == v1::NOISE_MODEL_RICIAN &&
               static_cast<int>(Priority::kUrgent) == v1::PRIORITY_URGENT);
-
-class Checksum {
- public:
-  Checksum() { XXH3_64bits_reset(&state_); }
-  void Add(std::span<const std::byte> bytes) {
-    XXH3_64bits_update(&state_, bytes.data(), bytes.size());
-  }
-  uint64_t Value() const { return XXH3_64bits_digest(&state_); }
-
- private:
-  XXH3_state_t state_ = {};
-};
 
 template <typename... Parts>
 absl::Status Broken(const Parts&... parts) {
@@ -109,9 +95,9 @@ class DenoiseConversation : public Conversation {
     }
     v1::DenoiseRequest request;
     v1::JobTrailer& trailer = *request.mutable_trailer();
-    if (!job_.mask.empty()) trailer.set_mask_checksum(uploads_[0].checksum.Value());
-    if (!job_.sigma_map.empty()) trailer.set_sigma_map_checksum(uploads_[1].checksum.Value());
-    trailer.set_image_checksum(uploads_[2].checksum.Value());
+    if (!job_.mask.empty()) trailer.set_mask_checksum(uploads_[0].checksum.value());
+    if (!job_.sigma_map.empty()) trailer.set_sigma_map_checksum(uploads_[1].checksum.value());
+    trailer.set_image_checksum(uploads_[2].checksum.value());
     return OutgoingMessage{.head = request.SerializeAsString(), .last = true};
   }
 
@@ -218,7 +204,7 @@ class DenoiseConversation : public Conversation {
     }
     for (size_t i = 0; i < downloads_.size(); ++i) {
       const Download& download = downloads_[i];
-      if (!download.rest.empty() || download.checksum.Value() != summary.checksums(i)) {
+      if (!download.rest.empty() || download.checksum.value() != summary.checksums(i)) {
         return absl::DataLossError(absl::StrCat(
             "the output '", result_.outputs[i].name, "' ",
             download.rest.empty() ? "does not match the server's checksum" : "is incomplete"));

@@ -24,5 +24,6 @@ add_subdirectory(convolution)
 add_subdirectory(group_norm)
 add_subdirectory(sparse_conv)
 add_subdirectory(tile)
+add_subdirectory(volume)
 
 add_subdirectory(torch)

@@ -9,3 +9,6 @@ add_custom_command(
 add_library(stillvox_proto STATIC ${generated}.pb.cc ${generated}.grpc.pb.cc)
 target_include_directories(stillvox_proto SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(stillvox_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
+
+stillvox_library(stillvox_checksum SOURCES checksum.cc checksum_avx2.cc PRIVATE xxhash::xxhash)
+set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)

@@ -122,7 +122,10 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
   std::ranges::transform(before, after, residual.begin(), std::minus<>());
   const double black = std::min(0.0, Quantile(after, 0.005));
   const double white = Quantile(after, 0.998);
-  const double noise = Quantile(sigma, 0.99);
+  // Outside a mask no sigma is applied.
+  std::vector<float> applied = sigma;
+  std::erase(applied, 0);
+  const double noise = Quantile(std::move(applied), 0.99);
   const Column columns[] = {{"input", before, black, white},
                             {"result", after, black, white},
                             {"residual", residual, -3 * noise, 3 * noise},

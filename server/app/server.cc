@@ -101,7 +101,11 @@ void Server::Reload(bool retry) {
 
 absl::Status Server::Tick() {
   calls_.CheckStalls();
-  memory_.Trim();
+  // On another thread, so that a device that hangs cannot stop the watchdog.
+  if (memory_.NeedsTrim() &&
+      (!trimming_.valid() || trimming_.wait_for(Seconds::zero()) == std::future_status::ready)) {
+    trimming_ = std::async(std::launch::async, &JobMemory::Trim, &memory_);
+  }
   absl::Status health = engine_.CheckHealth();
   if (!health.ok()) Drain();
   return health;

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -67,6 +68,7 @@ class Server : private Observer {
   const std::unique_ptr<Metrics> metrics_;
   Tokens tokens_;
   JobMemory memory_;
+  std::future<void> trimming_;
   ModelStore models_;
   Engine engine_;
   CallRegistry calls_;

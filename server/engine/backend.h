@@ -2,6 +2,7 @@
 #ifndef STILLVOX_SERVER_ENGINE_BACKEND_H_
 #define STILLVOX_SERVER_ENGINE_BACKEND_H_
 
+#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <memory>
@@ -10,6 +11,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "kernels/volume/queue.h"
 #include "server/schedule/signature.h"
 #include "server/volume/extent.h"
 
@@ -34,12 +36,9 @@ class Model {
   virtual const ModelInfo& info() const = 0;
 };
 
-// The side of the cubes, counted from a tile's corner, that a mask keeps or drops whole.
-inline constexpr int64_t kBrick = 8;
-
 // One real-valued tile. Each span is empty or has extent.voxels() values for each of its channels,
-// one channel after another, and lies in the staging memory of the Backend that runs it. All but
-// `maps` have the model's input channels and are in the image's own units.
+// one channel after another, and lies on the device, in the staging memory of the Backend that runs
+// it. All but `maps` have the model's input channels and are in the image's own units.
 struct TileTask {
   Extent extent;
   // Finite. The backend replaces it with the denoised tile, unless the model returns maps.
@@ -74,14 +73,22 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Host memory that the device reads and writes quickly. The same span on every call.
-  virtual std::span<float> staging() = 0;
+  // Memory on the device. The same span on every call.
+  virtual std::span<std::byte> staging() = 0;
+  // Moves voxels in and out of that memory, in one order with Run.
+  virtual kernels::volume::Queue& queue() = 0;
 
-  // Denoises the tiles, which may differ in extent, and returns when their results are in
-  // staging memory. A tile's bits depend on that tile and the model alone. After an error every
-  // span that the backend writes is undefined. RESOURCE_EXHAUSTED means that the device ran out
-  // of memory, and UNAVAILABLE that it is lost for the life of the process.
+  // Denoises the tiles, which may differ in extent, for the queue's later steps. A tile's bits
+  // depend on that tile and the model alone. After an error every span that the backend writes is
+  // undefined. RESOURCE_EXHAUSTED means that the device ran out of memory, and UNAVAILABLE that it
+  // is lost for the life of the process.
   virtual absl::Status Run(const Model& model, std::span<TileTask> tiles) = 0;
+
+  // As Run. Afterwards every backend of the runtime holds the working memory that these tiles took,
+  // so that no batch that needs less allocates any. The others wait meanwhile.
+  virtual absl::Status RunAndReserve(const Model& model, std::span<TileTask> tiles) {
+    return Run(model, tiles);
+  }
 };
 
 // The devices that a server computes on. Thread-safe.
@@ -102,7 +109,7 @@ class Runtime {
 
   // Backends on one device run side by side.
   virtual absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int device,
-                                                              int64_t staging_floats) = 0;
+                                                              int64_t staging_bytes) = 0;
 };
 
 }  // namespace stillvox

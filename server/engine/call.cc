@@ -296,7 +296,7 @@ Summary Call::Summarize(const JobProgress& progress) {
           active->download.MeanSigma(),
           active->job->data().plan().estimates_sigma(),
           active->upload.noise_model(),
-          active->download.CountNonFinite(),
+          active->job->data().non_finite_voxels(),
           report_.times};
 }
 

@@ -5,6 +5,7 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "server/engine/staged_tile.h"
 
 namespace stillvox {
 namespace {
@@ -15,8 +16,8 @@ struct DeviceDefaults {
   Seconds watchdog_timeout;
 };
 
-// On a GPU one worker cuts and one stores while the third computes. The CPU's backend uses every
-// core by itself, and gains nothing from a large batch.
+// On a GPU one worker uploads and one downloads while the third computes. The CPU's backend uses
+// every core by itself, and gains nothing from a large batch.
 constexpr DeviceDefaults kGpu{3, {2 << 20, 32}, Seconds(20)};
 constexpr DeviceDefaults kCpu{1, {256 << 10, 32}, Seconds(900)};
 
@@ -65,9 +66,10 @@ absl::Status Engine::Start(Runtime& runtime) {
     const BatchLimits batch{Or(options_.batch.voxels, defaults.batch.voxels),
                             Or(options_.batch.tiles, defaults.batch.tiles)};
     devices.push_back({batch, Or(options_.watchdog_timeout, defaults.watchdog_timeout)});
-    const int64_t staging_floats = 2 * std::max(batch.voxels, kMaxTileVoxels) + 32 * batch.tiles;
+    // A complex tile has two parts.
+    const int64_t staging = StagingBytes({std::max(batch.voxels, 2 * kMaxTileVoxels), batch.tiles});
     for (int i = 0; i < Or(options_.workers_per_device, defaults.workers); ++i) {
-      ABSL_ASSIGN_OR_RETURN(auto backend, runtime.NewBackend(index, staging_floats));
+      ABSL_ASSIGN_OR_RETURN(auto backend, runtime.NewBackend(index, staging));
       workers.push_back(std::make_unique<Worker>(Worker{index, std::move(backend)}));
     }
   }
@@ -135,8 +137,8 @@ void Engine::Offer(Job& job, int64_t tiles, NoiseModel noise_model) {
 void Engine::Requeue(Job& job) {
   if (!job.status_.ok() || job.stale_) {
     queue_.Remove(job);
-    if (!job.status_.ok() || !job.running_.empty()) return;
-    job.next = job.ready = 0;
+    if (!job.status_.ok() || job.is_with_a_worker()) return;
+    job.next = job.ready = job.claimed_ = 0;
     job.stale_ = false;
   }
   if (job.offered_ <= job.ready) return;
@@ -147,9 +149,9 @@ void Engine::Requeue(Job& job) {
 JobProgress Engine::Progress(const Job& job) const {
   const std::lock_guard lock(mutex_);
   JobProgress progress{.status = job.status_,
-                       .busy = job.next < job.ready || !job.running_.empty()};
+                       .busy = job.next < job.ready || job.is_with_a_worker()};
   if (job.status_.ok() && job.noise_model_ != NoiseModel::kUnspecified && !job.stale_) {
-    progress.tiles_done = job.running_.empty() ? job.next : *job.running_.begin();
+    progress.tiles_done = job.blending_.empty() ? job.claimed_ : *job.blending_.begin();
   }
   if (job.last_ended_) {
     progress.queue = *job.first_started_ - *job.first_ready_;
@@ -172,7 +174,7 @@ void Engine::Loop(Worker& worker) {
     if (queue_.tiles() > 0) work_or_stop_.notify_one();
     lock.unlock();
     Compute(worker, batch);
-    Complete(std::move(batch));
+    Complete(worker, std::move(batch));
     lock.lock();
   }
 }
@@ -189,65 +191,78 @@ std::vector<Engine::Work> Engine::TakeBatch(const Worker& worker) {
 }
 
 void Engine::Compute(Worker& worker, std::span<Work> batch) {
-  std::span<float> staging = worker.backend->staging();
-  std::vector<TileTask> cut;
-  cut.reserve(batch.size());
-  for (Work& work : batch) cut.push_back(work.job->data_.Cut(work.tile, work.rician, staging));
-
-  // Cutting takes long enough for a job to have been cancelled meanwhile.
-  std::vector<TileTask> tasks;
-  std::vector<Work*> live;
-  std::set<const Job*> jobs;
+  std::unique_lock lock(mutex_);
+  Device& device = devices_[worker.device];
+  const Time start = clock_();
+  worker.deadline = After(start, device.watchdog_timeout);
+  CountBusy(device, +1);
+  lock.unlock();
   BatchReport report;
+  const absl::Status status = RunBatch(worker, batch, report);
+  lock.lock();
+  CountBusy(device, -1);
+  worker.deadline.reset();
+  for (const Work& work : batch) {
+    device.recent_voxels += work.job->plan->tile(work.tile).box.voxels() * work.job->plan->parts();
+  }
+  device.recent_voxels *= kPaceDecay;
+  device.recent_busy *= kPaceDecay;
+  if (absl::IsUnavailable(status)) Break(status);
+  lock.unlock();
+
+  if (report.tiles > 0) {
+    report.fill = std::clamp(static_cast<double>(report.voxels) / device.batch.voxels,
+                             static_cast<double>(report.tiles) / device.batch.tiles, 1.0);
+    report.duration = clock_() - start;
+    observer_.OnBatch(report);
+  }
+  if (batch.size() == 1) {
+    batch[0].status = status;
+  } else if (!status.ok()) {
+    // Alone, only the tile that caused the error fails.
+    for (Work& work : batch) Compute(worker, {&work, 1});
+  }
+}
+
+absl::Status Engine::RunBatch(Worker& worker, std::span<Work> batch, BatchReport& report) {
+  Backend& backend = *worker.backend;
+  std::span<std::byte> staging = backend.staging();
+  std::vector<StagedTile> staged;
+  staged.reserve(batch.size());
+  for (const Work& work : batch) {
+    staged.emplace_back(work.job->data_, work.tile, work.rician, backend.queue(), staging);
+  }
+
+  // Staging takes long enough for a job to have been cancelled meanwhile.
+  std::vector<const StagedTile*> wanted;
+  std::vector<TileTask> tasks;
+  std::set<const Job*> jobs;
   {
     const std::lock_guard lock(mutex_);
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!batch[i].job->status_.ok()) continue;
-      tasks.push_back(cut[i]);
-      live.push_back(&batch[i]);
+      wanted.push_back(&staged[i]);
+      if (staged[i].tasks().empty()) continue;
+      tasks.insert(tasks.end(), staged[i].tasks().begin(), staged[i].tasks().end());
       jobs.insert(batch[i].job.get());
-      report.voxels += cut[i].extent.voxels() * batch[i].job->plan->signature.widest();
+      ++report.tiles;
     }
   }
-  if (tasks.empty()) return;
-
-  const Time start = clock_();
-  const absl::Status status = RunBackend(worker, *batch[0].job->weights_, tasks);
-  const BatchLimits& limits = devices_[worker.device].batch;
+  const Model& model = *batch[0].job->weights_;
   report.jobs = std::ssize(jobs);
-  report.tiles = std::ssize(tasks);
-  report.fill = std::clamp(static_cast<double>(report.voxels) / limits.voxels,
-                           static_cast<double>(report.tiles) / limits.tiles, 1.0);
-  report.duration = clock_() - start;
-  observer_.OnBatch(report);
+  for (const TileTask& task : tasks) {
+    report.voxels += task.extent.voxels() * model.info().signature.widest();
+  }
 
-  for (size_t i = 0; i < live.size(); ++i) {
-    Work& work = *live[i];
-    if (status.ok()) {
-      work.status = work.job->data_.Store(work.tile, tasks[i]);
-    } else if (live.size() == 1) {
-      work.status = status;
-    } else {
-      // Alone, only the tile that caused the error fails.
-      Compute(worker, {&work, 1});
+  absl::Status status = tasks.empty() ? absl::OkStatus() : backend.Run(model, tasks);
+  if (status.ok()) {
+    for (std::span<const TileTask> rest = tasks; const StagedTile* tile : wanted) {
+      tile->Store(rest.first(tile->tasks().size()));
+      rest = rest.subspan(tile->tasks().size());
     }
   }
-}
-
-absl::Status Engine::RunBackend(Worker& worker, const Model& model, std::span<TileTask> tasks) {
-  std::unique_lock lock(mutex_);
-  Device& device = devices_[worker.device];
-  worker.deadline = After(clock_(), device.watchdog_timeout);
-  CountBusy(device, +1);
-  lock.unlock();
-  absl::Status status = worker.backend->Run(model, tasks);
-  lock.lock();
-  CountBusy(device, -1);
-  worker.deadline.reset();
-  for (const TileTask& task : tasks) device.recent_voxels += task.extent.voxels();
-  device.recent_voxels *= kPaceDecay;
-  device.recent_busy *= kPaceDecay;
-  if (absl::IsUnavailable(status)) Break(status);
+  // Also after an error, since the device may still be using the jobs' memory.
+  status.Update(WaitFor(backend.queue()));
   return status;
 }
 
@@ -261,18 +276,39 @@ void Engine::CountBusy(Device& device, int change) {
   device.running += change;
 }
 
-void Engine::Complete(std::vector<Work> batch) {
+void Engine::BlendSeams(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock) {
+  // The seams below a tile are complete once it and all tiles before it are stored.
+  const int64_t first = job.claimed_;
+  const int64_t end = job.running_.empty() ? job.next : *job.running_.begin();
+  job.claimed_ = end;
+  if (first == end || job.plan->seams.bytes == 0) return;
+  job.blending_.insert(first);
+  for (int64_t tile = first; tile < end && job.status_.ok() && !job.stale_; ++tile) {
+    worker.deadline = After(clock_(), devices_[worker.device].watchdog_timeout);
+    lock.unlock();
+    BlendSeamsBelow(job.data_, tile, worker.backend->queue(), worker.backend->staging());
+    const absl::Status status = WaitFor(worker.backend->queue());
+    lock.lock();
+    worker.deadline.reset();
+    if (absl::IsUnavailable(status)) Break(status);
+    if (!job.stale_) job.status_.Update(status);
+  }
+  job.blending_.erase(first);
+}
+
+void Engine::Complete(Worker& worker, std::vector<Work> batch) {
   std::vector<std::function<void()>> notices;
   {
-    const std::lock_guard lock(mutex_);
-    const Job* previous = nullptr;
-    for (const Work& work : batch) {
-      Job& job = *work.job;
-      job.running_.erase(work.tile);
+    std::unique_lock lock(mutex_);
+    for (size_t i = 0; i < batch.size(); ++i) {
+      Job& job = *batch[i].job;
+      job.running_.erase(batch[i].tile);
+      if (!job.stale_) job.status_.Update(batch[i].status);
+      if (i + 1 < batch.size() && batch[i + 1].job.get() == &job) continue;
+      BlendSeams(worker, job, lock);
       job.last_ended_ = clock_();
-      if (!job.stale_) job.status_.Update(work.status);
       Requeue(job);
-      if (std::exchange(previous, &job) != &job) notices.push_back(job.on_progress_);
+      notices.push_back(job.on_progress_);
     }
   }
   // A job's memory is free by the time its client hears that it has ended.
@@ -312,7 +348,8 @@ Seconds Engine::Backlog() const {
   double voxels = 0;
   for (const Job* job : jobs_) {
     const int64_t tiles_left = job->plan->tiles() - job->next + std::ssize(job->running_);
-    voxels += static_cast<double>(job->plan->stored_voxels()) * tiles_left / job->plan->tiles();
+    const int64_t all = job->plan->stacks() * job->plan->parts() * job->plan->grid.tile_voxels();
+    voxels += static_cast<double>(all) * tiles_left / job->plan->tiles();
   }
   return Seconds(voxels_per_second > 0 ? voxels / voxels_per_second : 0);
 }

@@ -48,12 +48,18 @@ class Job : public std::enable_shared_from_this<Job>, private TileQueue::Entry {
  private:
   friend class Engine;
 
+  bool is_with_a_worker() const { return !running_.empty() || !blending_.empty(); }
+
   JobData data_;
   const std::shared_ptr<const Model> weights_;
   const std::function<void()> on_progress_;
   absl::Status status_;
   int64_t offered_ = 0;
   std::set<int64_t> running_;
+  // The seams below the tiles up to this one are blended, or are with a worker. Each such worker
+  // has the first of its tiles in `blending_`.
+  int64_t claimed_ = 0;
+  std::set<int64_t> blending_;
   NoiseModel noise_model_ = NoiseModel::kUnspecified;
   // Tiles have run with the wrong noise model, and start again once none is running.
   bool stale_ = false;
@@ -142,12 +148,13 @@ class Engine {
   // These take the lock when they need it.
   void Loop(Worker& worker);
   void Compute(Worker& worker, std::span<Work> batch);
-  absl::Status RunBackend(Worker& worker, const Model& model, std::span<TileTask> tasks);
-  void Complete(std::vector<Work> batch);
+  absl::Status RunBatch(Worker& worker, std::span<Work> batch, BatchReport& report);
+  void Complete(Worker& worker, std::vector<Work> batch);
 
   // These need it held.
   void RunChore(Worker& worker, std::unique_lock<std::mutex>& lock);
   std::vector<Work> TakeBatch(const Worker& worker);
+  void BlendSeams(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock);
   void Requeue(Job& job);
   void CountBusy(Device& device, int change);
   void Break(const absl::Status& cause);

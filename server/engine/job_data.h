@@ -7,15 +7,14 @@
 #include <span>
 #include <utility>
 
-#include "absl/status/status.h"
-#include "server/engine/backend.h"
 #include "server/engine/job_memory.h"
 #include "server/schedule/job_plan.h"
 
 namespace stillvox {
 
-// An admitted job's arrays: its inputs as they were sent, and each tile's result in a place of its
-// own. Threads may use different tiles and slices at once; the engine's lock orders the rest.
+// An admitted job's arrays: its inputs as they were sent, its outputs as they will be, and the
+// seams between its tiles. Threads may use different tiles and slices at once; the engine's lock
+// orders the rest.
 class JobData {
  public:
   JobData(JobPlan plan, std::unique_ptr<JobMemory::Lease> memory)
@@ -28,20 +27,16 @@ class JobData {
     return {reinterpret_cast<T*>(memory_->data() + region.offset), region.bytes / sizeof(T)};
   }
 
-  // Copies a tile to the front of `staging`, which has two floats for each voxel of each channel
-  // and 32 more, and removes from `staging` what it has used.
-  TileTask Cut(int64_t index, bool rician, std::span<float>& staging);
+  JobMemory::Lease& memory() const { return *memory_; }
 
-  // Keeps the result of a task from Cut. Fails if it is not finite.
-  absl::Status Store(int64_t index, const TileTask& task);
-
-  // Whether a tile that has been cut held a NaN or an infinity.
-  bool has_non_finite() const { return has_non_finite_.load(); }
+  // The NaN and infinite voxels of the image so far.
+  int64_t non_finite_voxels() const { return non_finite_voxels_; }
+  void AddNonFinite(int64_t voxels) { non_finite_voxels_ += voxels; }
 
  private:
   const JobPlan plan_;
   const std::unique_ptr<JobMemory::Lease> memory_;
-  std::atomic<bool> has_non_finite_ = false;
+  std::atomic<int64_t> non_finite_voxels_ = 0;
 };
 
 }  // namespace stillvox

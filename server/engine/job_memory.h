@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 
 #include "absl/status/statusor.h"
@@ -20,7 +21,19 @@ namespace stillvox {
 // because faulting in fresh pages costs more than denoising them. Blocks in use and blocks kept
 // together stay within the capacity. Thread-safe; it outlives its leases.
 class JobMemory {
+ private:
+  struct Block {
+    std::span<std::byte> bytes;
+    int64_t jobs = 0;
+    // Set by the first attempt, whether or not that succeeds.
+    std::optional<std::shared_ptr<void>> page_lock;
+    Time unused_since;
+  };
+
  public:
+  // As Queue::PageLock.
+  using PageLocker = std::function<std::shared_ptr<void>(std::span<std::byte>)>;
+
   // One job's claim, which is granted or still waits.
   class Lease {
    public:
@@ -33,13 +46,17 @@ class JobMemory {
     bool granted() const;
     // Once, when granted. The block is page-aligned and holds whatever it held before.
     absl::Status Map();
-    std::byte* data() const { return block_.data(); }
+    std::byte* data() const { return block_.bytes.data(); }
+    // Before each use by a device, from any thread. Locking costs more than it saves one job, so a
+    // block is locked when a second job has it, and then stays locked for as long as it is kept.
+    void PageLock(const PageLocker& locker);
 
    private:
     JobMemory& owner_;
     const MemoryBudget::Ticket ticket_;
     const int64_t bytes_;
-    std::span<std::byte> block_;
+    Block block_;
+    std::once_flag locking_;
   };
 
   struct Stats {
@@ -58,20 +75,17 @@ class JobMemory {
   // `on_granted` is called later, from any thread; it must not block.
   std::unique_ptr<Lease> Request(int64_t bytes, bool urgent, std::function<void()> on_granted);
 
-  // Returns the blocks that have been unused for kKeepTime to the system.
+  // Whether a block has been unused for kKeepTime.
+  bool NeedsTrim() const;
+  // Returns such blocks to the system. Unlocking their pages can wait for a device.
   void Trim();
 
   int64_t capacity() const { return capacity_; }
   Stats stats() const;
 
  private:
-  struct KeptBlock {
-    std::span<std::byte> block;
-    Time since;
-  };
-
   // Unmaps the oldest kept blocks for as long as `should`, which runs under the lock, says so.
-  void Evict(const std::function<bool(const KeptBlock&)>& should);
+  void Evict(const std::function<bool(const Block&)>& should);
 
   const int64_t capacity_;
   const Clock clock_;
@@ -79,7 +93,7 @@ class JobMemory {
   MemoryBudget budget_;
   MemoryBudget::Ticket last_ticket_ = 0;
   std::map<MemoryBudget::Ticket, std::function<void()>> waiting_;
-  std::deque<KeptBlock> kept_;
+  std::deque<Block> kept_;
   int64_t kept_bytes_ = 0;
   int64_t used_bytes_ = 0;
 };

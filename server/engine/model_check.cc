@@ -5,10 +5,12 @@
 #include <limits>
 #include <map>
 #include <random>
+#include <set>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "server/engine/staged_tile.h"
 #include "server/schedule/job_spec.h"
 #include "server/volume/tile_plan.h"
 #include "server/volume/voxels.h"
@@ -51,21 +53,30 @@ Extent Fit(const Extent& wanted, const TileRule& rule) {
 
 // Gives the model the phantom on each channel. Zero for `sigma` has it estimated.
 absl::StatusOr<std::vector<float>> Run(Backend& backend, const Model& model, const Extent& extent,
-                                       const std::vector<float>& phantom, float sigma) {
+                                       const std::vector<float>& phantom, float sigma,
+                                       decltype(&Backend::Run) run = &Backend::Run) {
   const Signature& signature = model.info().signature;
   const float gain = model.info().imported ? kImportedGain : 1;
-  TileTask task{.extent = extent,
-                .image = backend.staging().first(signature.input_channels * phantom.size()),
-                .sigma = gain * sigma};
-  if (!signature.denoises()) {
-    task.maps = backend.staging().first(signature.output_channels() * phantom.size());
-  }
-  for (auto to = task.image.begin(); to != task.image.end();) {
+  std::vector<float> values(signature.widest() * phantom.size());
+  for (auto to = values.begin(); to != values.end();) {
     to = std::ranges::transform(phantom, to, [&](float value) { return gain * value; }).out;
   }
-  ABSL_RETURN_IF_ERROR(backend.Run(model, {&task, 1})).SetPrepend()
+  const std::span staging(reinterpret_cast<float*>(backend.staging().data()), values.size());
+  TileTask task{.extent = extent,
+                .image = staging.first(signature.input_channels * phantom.size()),
+                .sigma = gain * sigma};
+  if (!signature.denoises())
+    task.maps = staging.first(signature.output_channels() * phantom.size());
+
+  const Box all{{}, {std::ssize(values), 1, 1}};
+  backend.queue().Copy(staging.data(), all, values.data(), all, sizeof(float));
+  absl::Status status = (backend.*run)(model, {&task, 1});
+  backend.queue().Copy(values.data(), all, staging.data(), all, sizeof(float));
+  status.Update(WaitFor(backend.queue()));
+  ABSL_RETURN_IF_ERROR(status).SetPrepend()
       << "on a tile of " << extent.x << "x" << extent.y << "x" << extent.z << ": ";
-  return std::vector<float>(task.result().begin(), task.result().end());
+  values.resize(task.result().size());
+  return values;
 }
 
 absl::Status CheckFailed(std::string_view device, std::string_view why) {
@@ -116,8 +127,8 @@ absl::StatusOr<std::vector<float>> ReferenceAnswer(const std::filesystem::path& 
                                                    Runtime& reference, const Extent& extent,
                                                    const std::vector<float>& probe) {
   ABSL_ASSIGN_OR_RETURN(const auto model, reference.LoadModel(folder));
-  const int64_t floats = 2 * model->info().signature.widest() * extent.voxels();
-  ABSL_ASSIGN_OR_RETURN(const auto backend, reference.NewBackend(0, floats));
+  const int64_t bytes = model->info().signature.widest() * extent.voxels() * sizeof(float);
+  ABSL_ASSIGN_OR_RETURN(const auto backend, reference.NewBackend(0, bytes));
   return Run(*backend, *model, extent, probe, kSigma);
 }
 
@@ -125,7 +136,23 @@ Extent LargestTile(const TileRule& rule) {
   if (rule.is_fixed()) return rule.fixed;
   const auto side =
       static_cast<int64_t>(std::cbrt(rule.max_voxels)) / rule.multiple * rule.multiple;
-  return {side, side, side};
+  return {side, side, rule.max_voxels / (side * side * rule.multiple) * rule.multiple};
+}
+
+// Has each GPU worker run a tile of the largest size, and keep the memory that this takes.
+absl::Status PlanMemory(const Model& model, const Runtime& runtime, Engine& engine) {
+  const Extent largest = LargestTile(model.info().tiling);
+  const float sigma = model.info().signature.sigma == SigmaUse::kGivenOrEstimated ? 0 : kSigma;
+  std::vector<float> phantom;
+  std::set<int> planned;
+  return engine.OnEachWorker([&](Backend& backend, int device) -> absl::Status {
+    if (!runtime.is_gpu(device)) return absl::OkStatus();
+    if (phantom.empty()) phantom = Phantom(largest, kSigma);
+    // A first run can take long, so it is not the one that the other workers wait for.
+    ABSL_RETURN_IF_ERROR(Run(backend, model, largest, phantom, sigma).status());
+    if (!planned.insert(device).second) return absl::OkStatus();
+    return Run(backend, model, largest, phantom, sigma, &Backend::RunAndReserve).status();
+  });
 }
 
 }  // namespace
@@ -144,18 +171,11 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
   if (reference != nullptr && !info.device_bound) {
     ABSL_ASSIGN_OR_RETURN(expected, ReferenceAnswer(folder, *reference, extent, probe));
   }
-  const Extent largest = LargestTile(info.tiling);
   // A program that was exported for one shape, or not for single slices, fails on this.
   const Extent thin = Fit({info.tiling.multiple + 1, 1, 1}, info.tiling);
-  std::vector<float> large;
   std::map<int, std::vector<float>> first_answers;
 
   ABSL_RETURN_IF_ERROR(engine.OnEachWorker([&](Backend& backend, int device) -> absl::Status {
-    if (runtime.is_gpu(device)) {
-      if (large.empty()) large = Phantom(largest, kSigma);
-      const float sigma = info.signature.sigma == SigmaUse::kGivenOrEstimated ? 0 : kSigma;
-      ABSL_RETURN_IF_ERROR(Run(backend, *model, largest, large, sigma).status());
-    }
     const std::string name = runtime.device_name(device);
     ABSL_ASSIGN_OR_RETURN(const auto answer, Run(backend, *model, extent, probe, kSigma));
     const Unit unit = info.imported ? RootMeanSquare(answer) : Unit();
@@ -175,6 +195,7 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
     const double limit = info.imported ? kMaxImportedDisagreement : kMaxDisagreement;
     return CheckNear(answer, expected, limit, unit, name, "that of the CPU");
   }));
+  ABSL_RETURN_IF_ERROR(PlanMemory(*model, runtime, engine));
   return model;
 }
 

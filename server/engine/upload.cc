@@ -20,6 +20,14 @@ int64_t BytesPerVoxel(const JobPlan& plan, int input) {
 
 }  // namespace
 
+Upload::Upload(JobData& data) : data_(data), noise_model_(data.plan().spec.noise_model) {
+  const JobPlan& plan = data.plan();
+  if (plan.spec.mask_mode != MaskMode::kAutomatic) return;
+  foreground_.emplace(plan.spec.voxel_type,
+                      data.array<const std::byte>(plan.input(Input::kImage)).data(), plan.extent,
+                      data.array<std::byte>(plan.foreground_scratch));
+}
+
 absl::Status Upload::Append(Input input, std::span<const std::byte> bytes) {
   const int i = static_cast<int>(input);
   const std::span<std::byte> array = data_.array<std::byte>(data_.plan().input(input));
@@ -40,26 +48,34 @@ absl::Status Upload::Append(Input input, std::span<const std::byte> bytes) {
   const int64_t end_voxel = received_[i] / BytesPerVoxel(data_.plan(), i);
 
   if (input == Input::kImage) {
-    LookForNegative(first_voxel, end_voxel);
+    SurveyImage(first_voxel, end_voxel);
+    FindForeground(end_voxel);
     MeasureScales(first_voxel, end_voxel);
   }
   return input == Input::kSigmaMap ? CheckSigmaMap(first_voxel, end_voxel) : absl::OkStatus();
 }
 
-void Upload::LookForNegative(int64_t first_voxel, int64_t end_voxel) {
-  if (noise_model_ != NoiseModel::kUnspecified) return;
+void Upload::SurveyImage(int64_t first_voxel, int64_t end_voxel) {
   const VoxelType type = data_.plan().spec.voxel_type;
   const std::byte* image = data_.array<const std::byte>(data_.plan().input(Input::kImage)).data();
-  std::array<float, 2048> buffer;
-  for (int64_t at = first_voxel; at < end_voxel; at += std::ssize(buffer)) {
-    const auto values = std::span(buffer).first(std::min(std::ssize(buffer), end_voxel - at));
-    Decode(type, image + at * VoxelBytes(type), 0, values);
-    if (AnyNegative(values)) {
-      noise_model_ = NoiseModel::kGaussian;
-      return;
-    }
+  const Survey survey =
+      SurveyVoxels(type, image + first_voxel * VoxelBytes(type), end_voxel - first_voxel);
+  if (survey.non_finite > 0) data_.AddNonFinite(survey.non_finite);
+  if (noise_model_ != NoiseModel::kUnspecified) return;
+  if (survey.negative) {
+    noise_model_ = NoiseModel::kGaussian;
+  } else if (end_voxel == data_.plan().voxels()) {
+    noise_model_ = NoiseModel::kRician;
   }
-  if (end_voxel == data_.plan().voxels()) noise_model_ = NoiseModel::kRician;
+}
+
+void Upload::FindForeground(int64_t end_voxel) {
+  if (!foreground_) return;
+  const JobPlan& plan = data_.plan();
+  foreground_->Advance(end_voxel / (plan.extent.x * plan.extent.y));
+  if (end_voxel < plan.voxels()) return;
+  foreground_->Finish(data_.array<uint8_t>(plan.mask));
+  foreground_.reset();
 }
 
 void Upload::MeasureScales(int64_t first_voxel, int64_t end_voxel) {
@@ -78,7 +94,9 @@ void Upload::MeasureScales(int64_t first_voxel, int64_t end_voxel) {
 absl::Status Upload::CheckSigmaMap(int64_t first_voxel, int64_t end_voxel) const {
   const std::span<const float> map = data_.array<const float>(data_.plan().input(Input::kSigmaMap));
   const std::span<const float> values = map.subspan(first_voxel, end_voxel - first_voxel);
-  if (AllFinite(values) && !AnyNegative(values)) return absl::OkStatus();
+  const Survey survey =
+      SurveyVoxels(VoxelType::kFloat32, std::as_bytes(values).data(), std::ssize(values));
+  if (survey.non_finite == 0 && !survey.negative) return absl::OkStatus();
   const auto bad = std::ranges::find_if(values, [](float v) { return !std::isfinite(v) || v < 0; });
   return absl::InvalidArgumentError(absl::StrCat("the sigma map is ", *bad, " at index ",
                                                  &*bad - map.data(),

@@ -8,8 +8,9 @@
 #include <span>
 
 #include "absl/status/status.h"
-#include "server/engine/checksum.h"
+#include "proto/checksum.h"
 #include "server/engine/job_data.h"
+#include "server/volume/foreground.h"
 
 namespace stillvox {
 
@@ -19,7 +20,7 @@ using Trailer = std::array<std::optional<uint64_t>, kInputCount>;
 // Receives and checks a job's inputs. One thread at a time.
 class Upload {
  public:
-  explicit Upload(const JobData& data) : data_(data), noise_model_(data.plan().spec.noise_model) {}
+  explicit Upload(JobData& data);
 
   absl::Status Append(Input input, std::span<const std::byte> bytes);
 
@@ -35,11 +36,13 @@ class Upload {
   NoiseModel noise_model() const { return noise_model_; }
 
  private:
-  void LookForNegative(int64_t first_voxel, int64_t end_voxel);
+  void SurveyImage(int64_t first_voxel, int64_t end_voxel);
+  void FindForeground(int64_t end_voxel);
   void MeasureScales(int64_t first_voxel, int64_t end_voxel);
   absl::Status CheckSigmaMap(int64_t first_voxel, int64_t end_voxel) const;
 
-  const JobData& data_;
+  JobData& data_;
+  std::optional<ForegroundFinder> foreground_;
   NoiseModel noise_model_;
   std::array<int64_t, kInputCount> received_ = {};
   std::array<Checksum, kInputCount> checksums_;

@@ -22,3 +22,6 @@ endif()
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/stillvox/models")
 file(CREATE_LINK "${PROJECT_SOURCE_DIR}/models/default"
   "${PROJECT_BINARY_DIR}/share/stillvox/models/default" SYMBOLIC)
+
+target_sources(stillvox_network PRIVATE working_memory.cc)
+target_link_libraries(stillvox_network PRIVATE stillvox_cpu_queue $<TARGET_NAME_IF_EXISTS:stillvox_cuda_queue>)

@@ -1,7 +1,6 @@
 #include "server/network/devices.h"
 
 #include <algorithm>
-#include <new>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -92,19 +91,47 @@ c10::Stream NewStream(c10::Device device) {
   return c10::Stream(c10::Stream::DEFAULT, device);
 }
 
-std::shared_ptr<float[]> AllocateStaging([[maybe_unused]] c10::Device device, int64_t floats) {
+std::unique_ptr<kernels::volume::Queue> NewQueue([[maybe_unused]] c10::Stream stream) {
 #ifdef STILLVOX_WITH_CUDA
-  if (device.is_cuda()) {
-    const c10::cuda::CUDAGuard guard(device);
-    float* memory = nullptr;
-    if (cudaHostAlloc(reinterpret_cast<void**>(&memory), floats * sizeof(float),
-                      cudaHostAllocPortable) != cudaSuccess) {
-      throw std::bad_alloc();
-    }
-    return {memory, cudaFreeHost};
+  if (stream.device().is_cuda()) {
+    return kernels::volume::NewCudaQueue(stream.device_index(),
+                                         c10::cuda::CUDAStream(stream).stream());
   }
 #endif
-  return std::make_shared_for_overwrite<float[]>(floats);
+  return kernels::volume::NewCpuQueue();
+}
+
+int64_t PeakBytes([[maybe_unused]] c10::Device device, const std::function<void()>& work) {
+#ifdef STILLVOX_WITH_CUDA
+  if (device.is_cuda()) {
+    namespace allocator = c10::cuda::CUDACachingAllocator;
+    allocator::resetPeakStats(device.index());
+    work();
+    const auto allocated = allocator::getDeviceStats(device.index()).allocated_bytes[0];
+    return allocated.peak - allocated.current;
+  }
+#endif
+  work();
+  return 0;
+}
+
+void KeepForStreams([[maybe_unused]] std::span<const c10::Stream> streams,
+                    [[maybe_unused]] int64_t bytes) {
+#ifdef STILLVOX_WITH_CUDA
+  if (bytes == 0) return;
+  // torch keeps what a stream frees for that stream, and cuts later tensors out of it. Tensors of
+  // up to 1 MiB come from a pool of their own.
+  constexpr int64_t kSmallBytes = 1 << 20;
+  constexpr int kSmallTensors = 128;
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  allocator::emptyCache();
+  for (const c10::Stream stream : streams) {
+    const c10::cuda::CUDAStreamGuard guard(stream);
+    std::vector<c10::DataPtr> held;
+    held.push_back(allocator::get()->allocate(bytes));
+    for (int i = 0; i < kSmallTensors; ++i) held.push_back(allocator::get()->allocate(kSmallBytes));
+  }
+#endif
 }
 
 bool Recover([[maybe_unused]] c10::Stream stream) {

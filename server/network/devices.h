@@ -6,12 +6,15 @@
 #include <c10/core/Stream.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/volume/queue.h"
 
 namespace stillvox {
 
@@ -24,8 +27,16 @@ int64_t ReservedBytes(c10::Device device);
 
 c10::Stream NewStream(c10::Device device);
 
-// Page-locked for a GPU. Throws std::bad_alloc.
-std::shared_ptr<float[]> AllocateStaging(c10::Device device, int64_t floats);
+// Throws std::bad_alloc.
+std::unique_ptr<kernels::volume::Queue> NewQueue(c10::Stream stream);
+
+// The most that `work` had of torch's memory on a GPU at any moment; 0 for the CPU. Nothing else
+// may allocate there meanwhile.
+int64_t PeakBytes(c10::Device device, const std::function<void()>& work);
+
+// Gives back whatever torch keeps unused on any GPU, and has it keep `bytes` in one piece for each
+// of the streams instead, with some more for small tensors. Errors are torch's exceptions.
+void KeepForStreams(std::span<const c10::Stream> streams, int64_t bytes);
 
 // After a failure: waits for what the stream still has queued, and returns false if the device
 // is lost.

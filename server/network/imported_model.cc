@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <vector>
 
 namespace stillvox {
@@ -19,16 +18,16 @@ using Prediction = Convention::Prediction;
 // Keeps the logarithm finite where a sigma map is zero.
 constexpr double kLeastSigma = 1e-6;
 
-at::Tensor HostView(std::span<float> values, const Extent& extent) {
+at::Tensor View(std::span<const float> values, const Extent& extent, at::Device device) {
   const int64_t channels = std::ssize(values) / extent.voxels();
-  return at::from_blob(values.data(), {1, channels, extent.z, extent.y, extent.x});
+  return at::from_blob(const_cast<float*>(values.data()),
+                       {1, channels, extent.z, extent.y, extent.x}, at::TensorOptions(device));
 }
 
 // A network takes one sigma for a tile.
-float MeanSigma(const TileTask& task) {
+float MeanSigma(const TileTask& task, at::Device device) {
   if (task.sigma_map.empty()) return task.sigma;
-  const double sum = std::accumulate(task.sigma_map.begin(), task.sigma_map.end(), 0.0);
-  return static_cast<float>(sum / static_cast<double>(task.sigma_map.size()));
+  return View(task.sigma_map, task.extent, device).mean(at::kDouble).item<float>();
 }
 
 // Linear in the logarithm of sigma between two steps, and level beyond the ends.
@@ -121,8 +120,7 @@ at::Tensor ImportedModel::Compute(const TileTask& task) const {
   const double gain =
       signature_.needs_intensity_scale ? (convention_.high - low) / task.intensity_scale : 1;
   const double sigma = gain * task.mean_sigma;
-  const at::Tensor image =
-      HostView(task.image, task.extent).to(device_, at::kFloat, /*non_blocking=*/true);
+  const at::Tensor image = View(task.image, task.extent, device_);
   at::Tensor answer = Predict(image, gain, low, sigma);
 
   if (signature_.denoises()) {
@@ -140,11 +138,12 @@ at::Tensor ImportedModel::Compute(const TileTask& task) const {
 
 void ImportedModel::Run(std::span<TileTask> tasks) const {
   for (TileTask& task : tasks) {
-    task.mean_sigma = MeanSigma(task);
+    task.mean_sigma = MeanSigma(task, device_);
     task.live_voxels = task.extent.voxels();
-    std::ranges::fill(task.applied_sigma, task.mean_sigma);
-    // The last copy waits for the stream, and so for every result.
-    HostView(task.result(), task.extent).copy_(Compute(task), &task != &tasks.back());
+    if (!task.applied_sigma.empty()) {
+      View(task.applied_sigma, task.extent, device_).fill_(task.mean_sigma);
+    }
+    View(task.result(), task.extent, device_).copy_(Compute(task));
   }
 }
 

@@ -21,6 +21,7 @@
 #include "server/network/manifest.h"
 #include "server/network/program.h"
 #include "server/network/safetensors.h"
+#include "server/network/working_memory.h"
 
 namespace stillvox {
 namespace {
@@ -118,28 +119,47 @@ struct TorchModel : Model {
 
 class TorchBackend : public Backend {
  public:
-  TorchBackend(int index, c10::Device device, int64_t staging_floats)
+  TorchBackend(int index, c10::Device device, int64_t staging_bytes, WorkingMemory& memory)
       : index_(index),
         stream_(NewStream(device)),
-        memory_(AllocateStaging(device, staging_floats)),
-        staging_(memory_.get(), staging_floats) {}
+        queue_(NewQueue(stream_)),
+        staging_(at::empty(staging_bytes, at::TensorOptions(device).dtype(at::kByte))),
+        memory_(memory) {
+    memory.AddStream(stream_);
+  }
 
-  std::span<float> staging() override { return staging_; }
+  std::span<std::byte> staging() override {
+    return {static_cast<std::byte*>(staging_.data_ptr()), staging_.nbytes()};
+  }
+  kernels::volume::Queue& queue() override { return *queue_; }
 
   absl::Status Run(const Model& model, std::span<TileTask> tiles) override {
+    return OnStream([&] { memory_.Use([&] { Compute(model, tiles); }); });
+  }
+
+  absl::Status RunAndReserve(const Model& model, std::span<TileTask> tiles) override {
+    return OnStream([&] { memory_.Reserve(stream_.device(), [&] { Compute(model, tiles); }); });
+  }
+
+ private:
+  void Compute(const Model& model, std::span<TileTask> tiles) const {
+    dynamic_cast<const TorchModel&>(model).replicas.at(index_)(tiles);
+  }
+
+  absl::Status OnStream(const std::function<void()>& work) const {
     absl::Status status = Guarded([&] {
       const c10::StreamGuard guard(stream_);
-      dynamic_cast<const TorchModel&>(model).replicas.at(index_)(tiles);
+      work();
     });
     if (status.ok() || Recover(stream_)) return status;
     return absl::UnavailableError(absl::StrCat("the device is lost: ", status.message()));
   }
 
- private:
   int index_;
   c10::Stream stream_;
-  std::shared_ptr<float[]> memory_;
-  std::span<float> staging_;
+  std::unique_ptr<kernels::volume::Queue> queue_;
+  at::Tensor staging_;
+  WorkingMemory& memory_;
 };
 
 class TorchRuntime : public Runtime {
@@ -177,10 +197,10 @@ class TorchRuntime : public Runtime {
     return model;
   }
 
-  absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int device, int64_t staging_floats) override {
+  absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int device, int64_t staging_bytes) override {
     std::unique_ptr<Backend> backend;
     absl::Status status = Guarded([&] {
-      backend = std::make_unique<TorchBackend>(device, devices_[device], staging_floats);
+      backend = std::make_unique<TorchBackend>(device, devices_[device], staging_bytes, memory_);
     });
     if (!status.ok()) return status;
     return backend;
@@ -188,6 +208,7 @@ class TorchRuntime : public Runtime {
 
  private:
   std::vector<c10::Device> devices_;
+  WorkingMemory memory_;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "server/volume/foreground.h"
 
 namespace stillvox {
 namespace {
@@ -96,10 +97,6 @@ absl::Status CheckModes(const JobSpec& spec) {
     return Invalid("noise_model is Rician, but the noise of a ", spec.raw ? "raw" : "complex",
                    " job is Gaussian; leave noise_model out");
   }
-  if (spec.mask_mode == MaskMode::kAutomatic) {
-    return absl::UnimplementedError(
-        "mask_mode is automatic, which this server lacks; send a mask or leave mask_mode out");
-  }
   return absl::OkStatus();
 }
 
@@ -117,7 +114,8 @@ absl::StatusOr<std::vector<Output>> ResolveOutputs(const JobSpec& spec,
       return Invalid("outputs names '", wanted.name, "' twice; ask for each map once");
     }
     Output& output = outputs.emplace_back(*found);
-    const bool complex = Parts(spec.voxel_type) == 2 && output.kind != OutputKind::kSigma;
+    const bool complex = Parts(spec.voxel_type) == 2 && (output.kind == OutputKind::kDenoised ||
+                                                         output.kind == OutputKind::kResidual);
     output.type = wanted.type.value_or(complex ? VoxelType::kComplex64 : VoxelType::kFloat32);
     if ((Parts(output.type) == 2) != complex) {
       return Invalid("outputs asks for '", wanted.name, "' with a ", complex ? "real" : "complex",
@@ -141,9 +139,17 @@ void LayOutMemory(JobPlan& plan) {
                                                                         : 0;
   plan.inputs = {take(plan.voxels() * VoxelBytes(spec.voxel_type)), take(map_voxels * kFloat),
                  take(spec.mask_mode == MaskMode::kProvided ? plan.extent.voxels() : 0)};
-  plan.results = take(plan.stored_voxels() * plan.signature.output_channels() * kFloat);
-  const bool returns_sigma = std::ranges::count(plan.outputs, OutputKind::kSigma, &Output::kind);
-  plan.applied_sigma = take(returns_sigma ? plan.results.bytes : 0);
+  plan.mask = plan.input(Input::kMask);
+  if (spec.mask_mode == MaskMode::kAutomatic) {
+    plan.mask = take(plan.extent.voxels());
+    plan.foreground_scratch = take(ForegroundFinder::ScratchBytes(plan.extent));
+  }
+  for (Output& output : plan.outputs) {
+    output.region =
+        take(plan.stacks() * output.channels * plan.extent.voxels() * VoxelBytes(output.type));
+  }
+  plan.seams =
+      take(plan.stacks() * plan.grid.seam_values() * plan.parts() * plan.planes() * kFloat);
   plan.tile_noise = take(plan.tiles() * static_cast<int64_t>(sizeof(TileNoise)));
   plan.scales = take(plan.measures_scale() ? plan.stacks() * kFloat : 0);
 }
@@ -159,6 +165,7 @@ std::vector<Output> OutputsOf(const Signature& signature) {
     if (signature.sigma != SigmaUse::kNone) {
       outputs.push_back({"sigma", OutputKind::kSigma, 0, channels});
     }
+    outputs.push_back({"mask", OutputKind::kMask, 0, channels});
   }
   for (int64_t first = 0; const MapInfo& map : signature.maps) {
     outputs.push_back({map.name, OutputKind::kMap, first, map.channels});
@@ -167,23 +174,28 @@ std::vector<Output> OutputsOf(const Signature& signature) {
   return outputs;
 }
 
+bool JobPlan::returns_sigma() const {
+  return std::ranges::count(outputs, OutputKind::kSigma, &Output::kind) > 0;
+}
+
 JobTile JobPlan::tile(int64_t index) const {
-  const int64_t plane = index / grid.tiles_per_slab();
-  const int64_t slab = plane / parts();
-  return {grid.tile(slab % grid.slabs(), index % grid.tiles_per_slab()), slab / grid.slabs(),
-          static_cast<int>(plane % parts())};
+  const int64_t slabs = index / grid.tiles_per_slab();
+  JobTile tile{slabs / grid.slabs(), slabs % grid.slabs(), index % grid.tiles_per_slab()};
+  tile.box = grid.tile(tile.slab, tile.index);
+  return tile;
 }
 
 int64_t JobPlan::TilesWithin(int64_t slices) const {
+  if (spec.mask_mode == MaskMode::kAutomatic && slices < this->slices()) return 0;
   const int64_t stack_slices = signature.input_channels * extent.z;
   // A tile needs every channel, so only the slices of a stack's last one count.
   const int64_t last = measures_scale() ? 0 : slices % stack_slices - (stack_slices - extent.z);
   const int64_t slabs = slices / stack_slices * grid.slabs() + grid.SlabsWithin(last);
-  return slabs * parts() * grid.tiles_per_slab();
+  return slabs * grid.tiles_per_slab();
 }
 
 int64_t JobPlan::SlicesFinishedBy(int64_t tiles, const Output& output) const {
-  const int64_t slabs = tiles / (parts() * grid.tiles_per_slab());
+  const int64_t slabs = tiles / grid.tiles_per_slab();
   return slabs / grid.slabs() * output.channels * extent.z +
          grid.SlicesFinishedBy(slabs % grid.slabs());
 }

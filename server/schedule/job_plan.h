@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/volume/queue.h"
 #include "server/schedule/job_spec.h"
 #include "server/schedule/signature.h"
 #include "server/volume/tile_plan.h"
@@ -20,7 +21,13 @@ inline constexpr int64_t kMaxJobTiles = 1 << 20;
 // Keeps all arithmetic on a job's sizes far from overflow.
 inline constexpr int64_t kMaxJobVoxels = int64_t{1} << 40;
 
-enum class OutputKind { kDenoised, kResidual, kSigma, kMap };
+using kernels::volume::OutputKind;
+
+// A piece of the job's memory.
+struct Region {
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
 
 struct Output {
   std::string name;
@@ -29,27 +36,26 @@ struct Output {
   int64_t first_channel = 0;
   int64_t channels = 1;
   VoxelType type = VoxelType::kFloat32;
+  Region region;
 };
 
 // What a job can ask of a model. The first is the default.
 std::vector<Output> OutputsOf(const Signature& signature);
 
-// A tile of one part (real or imaginary) of one stack.
-struct JobTile : Tile {
+// A tile of one stack, with both parts of a complex one.
+struct JobTile {
   int64_t stack = 0;
-  int part = 0;
+  int64_t slab = 0;
+  // Within the slab.
+  int64_t index = 0;
+  Box box;
 };
 
 // What the backend reports of a tile's noise.
 struct TileNoise {
-  double mean_sigma;
+  // Summed over the live voxels.
+  double sigma;
   int64_t live_voxels;
-};
-
-// A piece of the job's memory.
-struct Region {
-  int64_t offset = 0;
-  int64_t bytes = 0;
 };
 
 // A volume is one channel of one frame, and a stack is the volumes that the model takes at once.
@@ -59,9 +65,16 @@ struct JobPlan {
   int64_t stacks() const { return volumes / signature.input_channels; }
   int64_t voxels() const { return volumes * extent.voxels(); }
   int64_t slices() const { return volumes * extent.z; }
-  int64_t tiles() const { return stacks() * grid.slabs() * parts() * grid.tiles_per_slab(); }
-  // Of one channel of all tiles.
-  int64_t stored_voxels() const { return stacks() * parts() * grid.stored_voxels(); }
+  int64_t tiles() const { return stacks() * grid.slabs() * grid.tiles_per_slab(); }
+  // What a tile counts for in a batch: its voxels, through both parts and all channels.
+  int64_t SizeOf(const JobTile& tile) const {
+    return tile.box.voxels() * parts() * signature.widest();
+  }
+  bool returns_sigma() const;
+  // The arrays that a part of a tile yields: its result's channels, then those of its sigma.
+  int64_t planes() const {
+    return signature.output_channels() + (returns_sigma() ? signature.input_channels : 0);
+  }
   bool estimates_sigma() const {
     return signature.sigma == SigmaUse::kGivenOrEstimated && !spec.sigma &&
            spec.sigma_map == SigmaMapMode::kNone;
@@ -72,11 +85,6 @@ struct JobPlan {
   }
   const Region& input(Input which) const { return inputs[static_cast<int>(which)]; }
 
-  // Where the tiles of one channel start in `results` and `applied_sigma`, in floats.
-  int64_t StoredOffset(int64_t stack, int part, int64_t channel) const {
-    return ((stack * parts() + part) * signature.output_channels() + channel) *
-           grid.stored_voxels();
-  }
   JobTile tile(int64_t index) const;
   // How many tiles need only the image's first `slices` slices, counted through all volumes.
   int64_t TilesWithin(int64_t slices) const;
@@ -92,8 +100,11 @@ struct JobPlan {
   std::vector<Output> outputs;
 
   std::array<Region, kInputCount> inputs;
-  Region results;
-  Region applied_sigma;
+  // The mask that was sent or is found; empty if the job has none.
+  Region mask;
+  Region foreground_scratch;
+  // Floats: for each stack and seam, for each part and plane, the seam's values.
+  Region seams;
   Region tile_noise;
   // A float for each stack, if the job measures its intensity scale.
   Region scales;

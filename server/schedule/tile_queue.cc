@@ -42,8 +42,7 @@ std::vector<TileQueue::Pick> TileQueue::NextBatch(const BatchLimits& limits) {
   int64_t voxels = 0;
   for (size_t i = 0; i < entries.size() && std::ssize(batch) < limits.tiles;) {
     Entry& entry = *entries[i];
-    const int64_t size =
-        entry.plan->tile(entry.next).extent.voxels() * entry.plan->signature.widest();
+    const int64_t size = entry.plan->SizeOf(entry.plan->tile(entry.next));
     if (entry.model != model || (!batch.empty() && voxels + size > limits.voxels)) {
       ++i;
       continue;

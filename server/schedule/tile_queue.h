@@ -11,7 +11,7 @@
 namespace stillvox {
 
 struct BatchLimits {
-  // Counted through a tile's channels. A tile that is larger than this runs alone.
+  // Counted through a tile's parts and channels. A tile that is larger than this runs alone.
   int64_t voxels = 0;
   int64_t tiles = 0;
 };

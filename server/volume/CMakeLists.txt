@@ -1,3 +1,4 @@
-stillvox_library(stillvox_volume SOURCES intensity_scale.cc non_finite.cc tile_plan.cc voxels.cc
+stillvox_library(stillvox_volume
+  SOURCES bricks.cc foreground.cc intensity_scale.cc tile_plan.cc voxels.cc
   PUBLIC absl::status PRIVATE absl::strings)
 stillvox_vectorize(stillvox_volume)

@@ -3,19 +3,16 @@
 
 #include <cstdint>
 
+#include "kernels/volume/box.h"
+
 namespace stillvox {
 
-// A size or position in voxels. In memory x varies fastest.
-struct Extent {
-  int64_t x = 0;
-  int64_t y = 0;
-  int64_t z = 0;
+using kernels::volume::Box;
+using kernels::volume::Extent;
+using kernels::volume::kAxes;
 
-  // Unchecked: only for extents that have passed admission.
-  constexpr int64_t voxels() const { return x * y * z; }
-
-  friend constexpr bool operator==(const Extent&, const Extent&) = default;
-};
+// The side of the cubes, counted from a tile's corner, that a mask keeps or drops whole.
+inline constexpr int64_t kBrick = 8;
 
 // How a model wants volumes to be cut.
 struct TileRule {

@@ -5,6 +5,8 @@
 #include <numeric>
 #include <vector>
 
+#include "kernels/volume/convert.h"
+
 namespace stillvox {
 
 float MeasureIntensityScale(VoxelType type, const std::byte* voxels, const Extent& extent,
@@ -20,7 +22,7 @@ float MeasureIntensityScale(VoxelType type, const std::byte* voxels, const Exten
   for (int64_t i = 0; i < count; i += step) {
     float parts[2] = {};
     for (int part = 0; part < Parts(type); ++part) {
-      Decode(type, voxels + i * VoxelBytes(type), part, {&parts[part], 1});
+      parts[part] = kernels::volume::Load(type, voxels, i, part);
     }
     const float magnitude = std::hypot(parts[0], parts[1]);
     if (std::isfinite(magnitude)) magnitudes.push_back(magnitude);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 
@@ -86,8 +87,6 @@ Extent ChooseCounts(const Extent& volume, const TileRule& rule) {
   return best;
 }
 
-float Mix(float earlier, float later, float weight) { return earlier + weight * (later - earlier); }
-
 }  // namespace
 
 absl::Status CheckTileRule(const TileRule& rule) {
@@ -113,8 +112,9 @@ absl::Status CheckTileRule(const TileRule& rule) {
   return absl::OkStatus();
 }
 
-TilePlan::Axis::Axis(int64_t length, int64_t count, int64_t shift, const TileRule& rule)
-    : length(length) {
+TilePlan::Axis::Axis(int64_t length, int64_t count, int64_t shift, const TileRule& rule) {
+  // Segment i fades into segment i + 1 over the `overlap` voxels from cuts[i].
+  std::vector<int64_t> cuts;
   const int64_t units = Units(length, count, rule);
   const int64_t side = CeilDiv(units, count) * rule.multiple;
   const int64_t stride = side - rule.overlap;
@@ -138,12 +138,15 @@ TilePlan::Axis::Axis(int64_t length, int64_t count, int64_t shift, const TileRul
   for (size_t i = 0; i <= cuts.size(); ++i) {
     const int64_t begin = i == 0 ? 0 : std::min(cuts[i - 1], length - least_size);
     const int64_t end = i == cuts.size() ? length : std::max(cuts[i] + rule.overlap, least_size);
-    segments.push_back({begin, end - begin, stored});
-    stored += end - begin;
+    const int64_t core_begin = i == 0 ? 0 : cuts[i - 1] + rule.overlap;
+    const int64_t core_end = i == cuts.size() ? length : cuts[i];
+    segments.push_back({{begin, end - begin}, {core_begin, core_end - core_begin}});
+    covered += end - begin;
   }
 }
 
-TilePlan::TilePlan(const Extent& volume, const TileRule& rule, const Extent& shift) {
+TilePlan::TilePlan(const Extent& volume, const TileRule& rule, const Extent& shift)
+    : overlap_(rule.overlap) {
   if (rule.is_fixed()) {
     const auto cut = [&](int64_t Extent::* axis) {
       TileRule along = rule;
@@ -160,71 +163,91 @@ TilePlan::TilePlan(const Extent& volume, const TileRule& rule, const Extent& shi
     y_ = Axis(volume.y, counts.y, shift.y, InPlane(rule));
     z_ = Axis(volume.z, counts.z, shift.z, rule);
   }
-  for (int64_t i = 0; i < rule.overlap; ++i) {
-    // Smoothstep, which gives little weight to the voxels at a tile's face: they lack context.
-    const double t = (static_cast<double>(i) + 0.5) / static_cast<double>(rule.overlap);
-    ramp_.push_back(static_cast<float>(t * t * (3 - 2 * t)));
+}
+
+Extent TilePlan::PlaceOf(int64_t slab, int64_t index) const {
+  return {index % std::ssize(x_.segments), index / std::ssize(x_.segments), slab};
+}
+
+Box TilePlan::BoxOf(const Extent& place, Interval Segment::* part) const {
+  const Interval& x = x_.segments[place.x].*part;
+  const Interval& y = y_.segments[place.y].*part;
+  const Interval& z = z_.segments[place.z].*part;
+  return {{x.begin, y.begin, z.begin}, {x.size, y.size, z.size}};
+}
+
+Box TilePlan::tile(int64_t slab, int64_t index) const {
+  return BoxOf(PlaceOf(slab, index), &Segment::whole);
+}
+
+Box TilePlan::core(int64_t slab, int64_t index) const {
+  return BoxOf(PlaceOf(slab, index), &Segment::core);
+}
+
+int64_t TilePlan::RoomBefore(const Extent& place, int64_t copies) const {
+  // The room along an axis of its first `count` segments.
+  const auto room = [&](const Axis& axis, int64_t count) -> int64_t {
+    if (count == 0) return 0;
+    const Interval& last = axis.segments[count - 1].core;
+    return last.begin + last.size + (count - 1) * (copies - 1) * overlap_;
+  };
+  const int64_t row = room(x_, std::ssize(x_.segments));
+  const int64_t slabs_before = room(z_, place.z) * room(y_, std::ssize(y_.segments)) * row;
+  if (place.z == slabs()) return slabs_before;
+  const int64_t height = room(y_, place.y + 1) - room(y_, place.y);
+  const int64_t depth = room(z_, place.z + 1) - room(z_, place.z);
+  return slabs_before + depth * (room(y_, place.y) * row + height * room(x_, place.x));
+}
+
+int64_t TilePlan::seam_values() const {
+  return RoomBefore({0, 0, slabs()}, 2) - RoomBefore({0, 0, slabs()}, 0);
+}
+
+Seam TilePlan::SeamBelow(const Extent& place, int axes) const {
+  Seam seam{.offset = RoomBefore(place, 2) - RoomBefore(place, 0)};
+  // A tile's seven seams follow each other in the order of `axes`.
+  for (int earlier = 1; earlier <= axes; ++earlier) {
+    seam.offset += seam.values();
+    seam.box = BoxOf(place, &Segment::core);
+    for (int bit = 1; const auto axis : kAxes) {
+      const bool shared = (earlier & std::exchange(bit, 2 * bit)) != 0;
+      seam.tiles.*axis = shared ? 2 : 1;
+      if (!shared) continue;
+      seam.box.extent.*axis = place.*axis == 0 ? 0 : overlap_;
+      seam.box.origin.*axis -= seam.box.extent.*axis;
+    }
   }
+  return seam;
 }
 
-int64_t TilePlan::Offset(const Segment& x, const Segment& y, const Segment& z) const {
-  return z.offset * y_.stored * x_.stored + z.size * (y.offset * x_.stored + y.size * x.offset);
-}
-
-Tile TilePlan::tile(int64_t slab, int64_t index) const {
-  const Segment& x = x_.segments[index % x_.segments.size()];
-  const Segment& y = y_.segments[index / x_.segments.size()];
-  const Segment& z = z_.segments[slab];
-  return {{x.begin, y.begin, z.begin}, {x.size, y.size, z.size}, Offset(x, y, z)};
+std::vector<Seam> TilePlan::seams(int64_t slab, int64_t index) const {
+  const Extent place = PlaceOf(slab, index);
+  const Extent counts{std::ssize(x_.segments), std::ssize(y_.segments), slabs()};
+  std::vector<Seam> seams;
+  // A seam above this tile is one below a neighbour. `above` has a bit for each such axis.
+  for (int above = 0; above < 8; ++above) {
+    const Extent up{above & 1, above >> 1 & 1, above >> 2};
+    const Extent last{place.x + up.x, place.y + up.y, place.z + up.z};
+    if (last.x == counts.x || last.y == counts.y || last.z == counts.z) continue;
+    for (int axes = 1; axes < 8; ++axes) {
+      if ((axes & above) != above) continue;
+      Seam seam = SeamBelow(last, axes);
+      seam.place = seam.tiles.voxels() - 1 - Box{{}, seam.tiles}.IndexOf(up);
+      if (seam.box.voxels() > 0) seams.push_back(seam);
+    }
+  }
+  return seams;
 }
 
 int64_t TilePlan::SlabsWithin(int64_t slices) const {
-  const auto within = [&](const Segment& z) { return z.begin + z.size <= slices; };
+  const auto within = [&](const Segment& z) { return z.whole.begin + z.whole.size <= slices; };
   return std::ranges::partition_point(z_.segments, within) - z_.segments.begin();
 }
 
 int64_t TilePlan::SlicesFinishedBy(int64_t slabs) const {
-  return slabs == 0 ? 0 : slabs == this->slabs() ? z_.length : z_.cuts[slabs - 1];
-}
-
-void TilePlan::JoinAlongX(const float* stored, const Segment& sy, const Segment& sz, int64_t y,
-                          int64_t z, std::span<float> row) const {
-  const int64_t tile_row = (z - sz.begin) * sy.size + (y - sy.begin);
-  int64_t filled = 0;
-  for (size_t i = 0; i < x_.segments.size(); ++i) {
-    const Segment& sx = x_.segments[i];
-    const float* values = stored + Offset(sx, sy, sz) + tile_row * sx.size;
-    if (i > 0) {
-      const int64_t cut = x_.cuts[i - 1];
-      for (int64_t k = 0; k < std::ssize(ramp_); ++k) {
-        row[cut + k] = Mix(row[cut + k], values[cut + k - sx.begin], ramp_[k]);
-      }
-    }
-    const int64_t end = i == x_.cuts.size() ? x_.length : x_.cuts[i] + std::ssize(ramp_);
-    std::copy_n(values + (filled - sx.begin), end - filled, row.data() + filled);
-    filled = end;
-  }
-}
-
-template <typename Read>
-void TilePlan::Across(const Axis& axis, int64_t position, std::span<float> row,
-                      std::span<float> spare, const Read& read) const {
-  const auto last = std::ranges::upper_bound(axis.cuts, position) - axis.cuts.begin();
-  if (last == 0 || position - axis.cuts[last - 1] >= std::ssize(ramp_)) {
-    return read(axis.segments[last], row);
-  }
-  read(axis.segments[last - 1], row);
-  read(axis.segments[last], spare);
-  const float weight = ramp_[position - axis.cuts[last - 1]];
-  for (size_t i = 0; i < row.size(); ++i) row[i] = Mix(row[i], spare[i], weight);
-}
-
-void TilePlan::BlendRow(const float* stored, int64_t y, int64_t z, std::span<float> row,
-                        std::span<float> scratch) const {
-  Across(z_, z, row, scratch.first(row.size()), [&](const Segment& sz, std::span<float> slab_row) {
-    Across(y_, y, slab_row, scratch.last(row.size()),
-           [&](const Segment& sy, std::span<float> to) { JoinAlongX(stored, sy, sz, y, z, to); });
-  });
+  if (slabs == 0) return 0;
+  const Interval& core = z_.segments[slabs - 1].core;
+  return core.begin + core.size;
 }
 
 }  // namespace stillvox

@@ -1,9 +1,8 @@
-// How a volume is cut into overlapping tiles, and how their results are put together again.
+// How a volume is cut into overlapping tiles, and where their results meet.
 #ifndef STILLVOX_SERVER_VOLUME_TILE_PLAN_H_
 #define STILLVOX_SERVER_VOLUME_TILE_PLAN_H_
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -14,11 +13,20 @@ namespace stillvox {
 // Whether every volume can be cut by this rule.
 absl::Status CheckTileRule(const TileRule& rule);
 
-struct Tile {
-  Extent origin;
-  Extent extent;
-  // Where its values start when those of all tiles are stored one after another.
+// A box that two, four or eight tiles share, and across which they are blended.
+struct Seam {
+  Box box;
+  // 1 or 2 along each axis.
+  Extent tiles;
+  // Where its values start when all seams are stored one after another, each with an array of its
+  // box from every one of its tiles, x fastest.
   int64_t offset = 0;
+  // Which of those arrays comes from the tile that the seam was asked of.
+  int64_t place = 0;
+
+  int64_t values() const { return box.voxels() * tiles.voxels(); }
+  // No other of its tiles comes later in the grid.
+  bool is_last() const { return place + 1 == tiles.voxels(); }
 };
 
 // A grid of tiles. It depends on its three arguments alone. Tiles at one z form a slab.
@@ -30,50 +38,53 @@ class TilePlan {
   int64_t slabs() const { return std::ssize(z_.segments); }
   int64_t tiles_per_slab() const { return std::ssize(x_.segments) * std::ssize(y_.segments); }
   // The voxels of all tiles together, without the network's padding.
-  int64_t stored_voxels() const { return x_.stored * y_.stored * z_.stored; }
+  int64_t tile_voxels() const { return x_.covered * y_.covered * z_.covered; }
+  // Those of all seams together.
+  int64_t seam_values() const;
 
-  Tile tile(int64_t slab, int64_t index) const;
+  Box tile(int64_t slab, int64_t index) const;
+  // The part of a tile that no other has a say in. It may be empty. These parts and the seams
+  // together hold each voxel of the volume once.
+  Box core(int64_t slab, int64_t index) const;
+  // The seams around that part: at most 26, and none of them empty.
+  std::vector<Seam> seams(int64_t slab, int64_t index) const;
 
   // How many slabs lie wholly within the first `slices` slices.
   int64_t SlabsWithin(int64_t slices) const;
   // How many slices depend on the first `slabs` slabs only.
   int64_t SlicesFinishedBy(int64_t slabs) const;
 
-  // Blends one row of the volume from the stored tiles, along x, then y, then z. Where the tiles
-  // agree the result is exactly their value. `scratch` has twice the size of `row`.
-  void BlendRow(const float* stored, int64_t y, int64_t z, std::span<float> row,
-                std::span<float> scratch) const;
-
  private:
-  struct Segment {
+  struct Interval {
     int64_t begin = 0;
     int64_t size = 0;
-    // The sum of the sizes before it.
-    int64_t offset = 0;
+  };
+
+  struct Segment {
+    Interval whole;
+    // The seam with the segment before takes the `overlap` voxels just below this.
+    Interval core;
   };
 
   struct Axis {
     Axis() = default;
     Axis(int64_t length, int64_t count, int64_t shift, const TileRule& rule);
 
-    int64_t length = 0;
-    int64_t stored = 0;
+    // The sum of the segments' sizes.
+    int64_t covered = 0;
     std::vector<Segment> segments;
-    // Segment i fades into segment i + 1 over the `overlap` voxels from cuts[i].
-    std::vector<int64_t> cuts;
   };
 
-  int64_t Offset(const Segment& x, const Segment& y, const Segment& z) const;
-  void JoinAlongX(const float* stored, const Segment& sy, const Segment& sz, int64_t y, int64_t z,
-                  std::span<float> row) const;
-  // Calls read(segment, buffer) for the one or two segments at `position`, and blends into `row`.
-  template <typename Read>
-  void Across(const Axis& axis, int64_t position, std::span<float> row, std::span<float> spare,
-              const Read& read) const;
+  Extent PlaceOf(int64_t slab, int64_t index) const;
+  Box BoxOf(const Extent& place, Interval Segment::* part) const;
+  // The room that the tiles before `place` take if each has its core and, `copies` times, the seams
+  // below it along each axis.
+  int64_t RoomBefore(const Extent& place, int64_t copies) const;
+  // The seam below the tile at `place` along the axes whose bits `axes` has, x lowest.
+  Seam SeamBelow(const Extent& place, int axes) const;
 
+  int64_t overlap_;
   Axis x_, y_, z_;
-  // The weight of the later tile at each voxel of an overlap.
-  std::vector<float> ramp_;
 };
 
 }  // namespace stillvox

@@ -1,4 +1,4 @@
-// Conversion between packed voxels and the floats that all arithmetic uses.
+// What the host needs to know of the voxels that it receives.
 #ifndef STILLVOX_SERVER_VOLUME_VOXELS_H_
 #define STILLVOX_SERVER_VOLUME_VOXELS_H_
 
@@ -6,27 +6,24 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/volume/voxel_type.h"
+
 namespace stillvox {
 
-enum class VoxelType { kInt16, kUint16, kFloat16, kFloat32, kComplex64 };
+using kernels::volume::Parts;
+using kernels::volume::VoxelBytes;
+using kernels::volume::VoxelType;
 
-// The real numbers in one voxel.
-constexpr int Parts(VoxelType type) { return type == VoxelType::kComplex64 ? 2 : 1; }
+struct Survey {
+  // Whether a finite voxel of a real type is below zero.
+  bool negative = false;
+  // A complex voxel counts once.
+  int64_t non_finite = 0;
+};
 
-constexpr int64_t VoxelBytes(VoxelType type) {
-  return type == VoxelType::kComplex64 ? 8 : type == VoxelType::kFloat32 ? 4 : 2;
-}
-
-// Reads one part (0, or 1 for the imaginary one) of values.size() voxels.
-void Decode(VoxelType type, const std::byte* voxels, int part, std::span<float> values);
-
-// The reverse. Integers are rounded to even and clamped, and NaN becomes 0.
-void Encode(VoxelType type, std::span<const float> values, int part, std::byte* voxels);
+Survey SurveyVoxels(VoxelType type, const std::byte* voxels, int64_t count);
 
 bool AllFinite(std::span<const float> values);
-
-// Whether a finite value is below zero.
-bool AnyNegative(std::span<const float> values);
 
 }  // namespace stillvox
 

@@ -165,7 +165,7 @@ TEST_F(SchedulingTest, AnUrgentJobWaitsOnlyForTheBatchInFlight) {
 }
 
 TEST_F(SchedulingTest, CancelledAndExpiredTilesNeverRun) {
-  Start(1, 640 << 10);
+  Start(1, 768 << 10);
   const Image running(64 * 500, 1), queued(64 * 500, 2), waiting(64 * 500, 3), late(64, 4);
   client::Call calls[] = {Block(running), Queue(queued),
                           client_->DenoiseAsync(JobOf(waiting, client::Priority::kNormal))};

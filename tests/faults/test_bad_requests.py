@@ -97,7 +97,6 @@ def bad_sigma_map(value):
         bad_field("map is real", outputs=[{"name": "denoised", "voxel_type": 5}]),
         bad_field("map is complex", COMPLEX, outputs=[{"name": "residual", "voxel_type": 4}]),
         bad_field("request_id is 'a b'", request_id="a b"),
-        bad_field("mask_mode is automatic", code=Code.UNIMPLEMENTED, mask_mode=2),
         bad_field("no model '../x'.*has default", code=Code.NOT_FOUND, model="../x"),
         bad_field("with version 2", code=Code.NOT_FOUND, model_version=2),
     ],

@@ -42,7 +42,7 @@ void CheckManifest(const Manifest& manifest) {
   const auto channels = static_cast<uint64_t>(signature.input_channels);
   const absl::StatusOr<JobPlan> plan =
       PlanJob({.x = 181, .y = 217, .z = 181, .channels = channels, .sigma = 1}, rule, signature);
-  if (plan.ok() && plan->tile(0).extent.voxels() > rule.max_voxels) std::abort();
+  if (plan.ok() && plan->tile(0).box.voxels() > rule.max_voxels) std::abort();
 }
 
 }  // namespace

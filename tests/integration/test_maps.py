@@ -63,7 +63,8 @@ def assert_close(actual, expected):
 def test_the_list_of_models_names_channels_and_maps(server):
     models = {model.name: model for model in stillvox.Client(server.address).models()}
     assert (models["fit"].input_channels, models["fit"].outputs) == (3, ("decay", "sums"))
-    assert (models["swap"].input_channels, models["swap"].outputs) == (2, ("denoised", "residual"))
+    assert models["swap"].input_channels == 2
+    assert models["swap"].outputs == ("denoised", "residual", "mask")
     assert models["fit"].estimates_sigma
 
 

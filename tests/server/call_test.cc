@@ -127,6 +127,28 @@ TEST(CallTest, ALateNegativeVoxelRedoesTheTilesThatRanAsRician) {
   EXPECT_EQ(client.AwaitEnd().output(), volume.voxels);
 }
 
+TEST(CallTest, TilesOfAirDoNotRunAndTheRestAreCropped) {
+  Core core({.model = {.tiling = {4, 4, 32768}, .shift = 1}});
+  std::vector<Extent> extents;
+  core.runtime.SetHook([&](std::span<TileTask> tiles) {
+    for (const TileTask& tile : tiles) extents.push_back(tile.extent);
+    return absl::OkStatus();
+  });
+  Volume volume(32, 32, 200);
+  volume.spec.mask_mode = MaskMode::kProvided;
+  std::vector<std::byte> mask(volume.voxels.size());
+  const int64_t marked = Box{{}, {32, 32, 200}}.IndexOf({12, 16, 12});
+  mask[marked] = std::byte{1};
+  FakeClient client(core);
+  client.SendHeader(volume.spec);
+  client.SendChunk(mask, Input::kMask);
+  client.SendChunk(volume.bytes());
+  client.CloseInput();
+  volume.voxels[marked] += 1;
+  EXPECT_EQ(client.AwaitEnd().output(), volume.voxels);
+  EXPECT_EQ(extents, (std::vector<Extent>{{8, 16, 8}}));
+}
+
 TEST(CallTest, ASlowClientIsNotAStalledOne) {
   Core core;
   const Volume volume(128, 128, 64);
@@ -215,6 +237,33 @@ TEST(JobMemoryTest, ReusesBlocksAndKeepsThemWithinTheBudget) {
   clock.Advance(2 * JobMemory::kKeepTime);
   memory.Trim();
   EXPECT_EQ(memory.stats().kept, 0);
+}
+
+TEST(JobMemoryTest, LocksABlockOnceWhenItIsReusedAndUnlocksItBeforeUnmapping) {
+  for (const bool refused : {false, true}) {
+    FakeClock clock;
+    JobMemory memory(1 << 20, clock.clock());
+    std::string events;
+    const auto lock = [&](std::span<std::byte> block) -> std::shared_ptr<void> {
+      events += 'L';
+      if (refused) return nullptr;
+      // Reading a block that has been unmapped would crash.
+      return {block.data(), [&](std::byte* data) { events += static_cast<char>(*data); }};
+    };
+    for (int job = 0; job < 3; ++job) {
+      const auto lease = memory.Request(600'000, false, nullptr);
+      ASSERT_TRUE(lease->Map().ok());
+      *lease->data() = std::byte{'U'};
+      lease->PageLock(lock);
+      lease->PageLock(lock);
+      events += 'j';
+    }
+    EXPECT_FALSE(memory.NeedsTrim());
+    clock.Advance(2 * JobMemory::kKeepTime);
+    EXPECT_TRUE(memory.NeedsTrim());
+    memory.Trim();
+    EXPECT_EQ(events, refused ? "jLjj" : "jLjjU");
+  }
 }
 
 float ShiftOf(Core& core, const char* name, uint32_t version = 0) {

@@ -142,7 +142,7 @@ TEST(JobPlanTest, ATileWaitsForEveryChannelAndForAScaleThatIsMeasured) {
   EXPECT_EQ(plan.TilesWithin(87), 2);
   EXPECT_EQ(plan.SlicesFinishedBy(1, plan.outputs[0]), 8);
   EXPECT_EQ(plan.SlicesFinishedBy(2, plan.outputs[0]), 64);
-  EXPECT_EQ(plan.results.bytes, 4 * 512 * 5 * 4);
+  EXPECT_EQ(plan.outputs[0].region.bytes, 4 * 512 * 4 * 4);
 
   signature.needs_intensity_scale = true;
   EXPECT_EQ(PlanJob(spec, cubes, signature)->TilesWithin(47), 0);

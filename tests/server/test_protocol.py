@@ -153,7 +153,7 @@ def test_models_and_versions(client):
         ("other", 1, False, False),
         ("other", 3, False, True),
     ]
-    assert client.models()[0].outputs == ["denoised", "residual", "sigma"]
+    assert client.models()[0].outputs == ["denoised", "residual", "sigma", "mask"]
     image = integers(4, 4, 4)
     for asked, version in [(0, 3), (1, 1), (3, 3)]:
         answer = client.denoise(image, model="other", model_version=asked, sigma=1)

@@ -1,12 +1,13 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
+#include "server/volume/bricks.h"
 #include "server/volume/intensity_scale.h"
-#include "server/volume/non_finite.h"
 #include "server/volume/tile_plan.h"
 #include "server/volume/voxels.h"
 
@@ -17,8 +18,8 @@ using ::testing::ElementsAre;
 
 constexpr TileRule kDefaultRule{.multiple = 4, .overlap = 8, .max_voxels = 4 << 20, .column = 32};
 
-std::vector<Tile> Tiles(const TilePlan& plan) {
-  std::vector<Tile> tiles(plan.slabs() * plan.tiles_per_slab());
+std::vector<Box> Tiles(const TilePlan& plan) {
+  std::vector<Box> tiles(plan.slabs() * plan.tiles_per_slab());
   for (int64_t i = 0; i < std::ssize(tiles); ++i) {
     tiles[i] = plan.tile(i / plan.tiles_per_slab(), i % plan.tiles_per_slab());
   }
@@ -34,7 +35,7 @@ TEST(TilePlanTest, WastesLittleOnUsualScans) {
   for (const Extent& volume :
        {Extent{256, 256, 256}, Extent{181, 217, 181}, Extent{320, 320, 36}}) {
     int64_t computed = 0;
-    for (const Tile& tile : Tiles(TilePlan(volume, kDefaultRule))) {
+    for (const Box& tile : Tiles(TilePlan(volume, kDefaultRule))) {
       computed += PaddedVoxels(tile.extent, kDefaultRule.multiple);
     }
     EXPECT_LE(computed, 1.15 * volume.voxels()) << volume.x;
@@ -57,48 +58,61 @@ TEST(TilePlanTest, LeavesAVolumeThatFitsWhole) {
 TEST(TilePlanTest, CutsTheLargestVolumes) {
   const TilePlan plan({65536, 65536, 256}, kDefaultRule);
   EXPECT_LE(plan.tile(0, 0).extent.voxels(), kDefaultRule.max_voxels);
-  EXPECT_LE(plan.stored_voxels(), 1.25 * (int64_t{1} << 40));
+  EXPECT_LE(plan.tile_voxels(), 1.25 * (int64_t{1} << 40));
 }
 
-// Each voxel holds its own index, and the slabs that have not been stored yet hold NaN.
-void ExpectRoundTrip(const Extent& volume, const TileRule& rule, const Extent& shift) {
+template <typename Visit>
+void ForEachVoxel(const Box& box, const Visit& visit) {
+  const auto [origin, size] = box;
+  for (int64_t i = 0; i < box.voxels(); ++i) {
+    visit(Extent{origin.x + i % size.x, origin.y + i / size.x % size.y,
+                 origin.z + i / (size.x * size.y)});
+  }
+}
+
+// Takes the tiles in order, as the engine does: each stores its share of its seams, and finishes
+// its core and the seams that it completes.
+void ExpectEachVoxelOnce(const Extent& volume, const TileRule& rule, const Extent& shift) {
   const TilePlan plan(volume, rule, shift);
-  std::vector<float> stored(plan.stored_voxels(), NAN);
-  std::vector<float> row(volume.x), scratch(2 * volume.x), expected(volume.x);
-  int64_t offset = 0;
-  int64_t slice = 0;
+  const Box whole{{}, volume};
+  std::vector<int> finished(volume.voxels());
+  std::vector<int64_t> stored(plan.seam_values(), -1);
+  int64_t faults = 0;
+  const auto finish = [&](const Extent& at) { ++finished[whole.IndexOf(at)]; };
   for (int64_t slab = 0; slab < plan.slabs(); ++slab) {
     for (int64_t index = 0; index < plan.tiles_per_slab(); ++index) {
-      const auto [origin, extent, tile_offset] = plan.tile(slab, index);
-      ASSERT_EQ(tile_offset, offset);
+      const Box tile = plan.tile(slab, index);
+      const auto [origin, extent] = tile;
       ASSERT_LE(PaddedVoxels(extent, rule.multiple), rule.max_voxels);
-      if (rule.is_fixed()) {
-        ASSERT_EQ(extent,
-                  (Extent{std::min(volume.x, rule.fixed.x), std::min(volume.y, rule.fixed.y),
-                          std::min(volume.z, rule.fixed.z)}));
-      }
-      ASSERT_TRUE(origin.x >= 0 && origin.y >= 0 && origin.z >= 0);
-      ASSERT_TRUE(origin.x + extent.x <= volume.x && origin.y + extent.y <= volume.y);
+      ASSERT_TRUE(!rule.is_fixed() || extent == Intersection(whole, {{}, rule.fixed}).extent);
+      ASSERT_EQ(Intersection(tile, whole), tile);
       ASSERT_LE(plan.SlabsWithin(origin.z + extent.z - 1), slab);
-      ASSERT_GT(plan.SlabsWithin(std::min(volume.z, origin.z + extent.z)), slab);
-      for (int64_t r = 0; r < extent.y * extent.z; ++r, offset += extent.x) {
-        const int64_t volume_row = (origin.z + r / extent.y) * volume.y + origin.y + r % extent.y;
-        std::iota(&stored[offset], &stored[offset] + extent.x, volume_row * volume.x + origin.x);
+      ASSERT_GT(plan.SlabsWithin(origin.z + extent.z), slab);
+      ASSERT_EQ(Intersection(tile, plan.core(slab, index)), plan.core(slab, index));
+      ForEachVoxel(plan.core(slab, index), finish);
+      for (const Seam& seam : plan.seams(slab, index)) {
+        ASSERT_EQ(Intersection(tile, seam.box), seam.box);
+        ASSERT_LE(seam.values(), rule.max_voxels);
+        ForEachVoxel(seam.box, [&](const Extent& at) {
+          const auto value = [&](int64_t place) -> int64_t& {
+            return stored.at(seam.offset + place * seam.box.voxels() + seam.box.IndexOf(at));
+          };
+          faults += std::exchange(value(seam.place), whole.IndexOf(at)) != -1;
+          if (!seam.is_last()) return;
+          for (int64_t i = 0; i < seam.place; ++i) faults += value(i) != whole.IndexOf(at);
+          finish(at);
+        });
       }
     }
-    for (; slice < plan.SlicesFinishedBy(slab + 1); ++slice) {
-      for (int64_t y = 0; y < volume.y; ++y) {
-        plan.BlendRow(stored.data(), y, slice, row, scratch);
-        std::iota(expected.begin(), expected.end(), (slice * volume.y + y) * volume.x);
-        ASSERT_EQ(row, expected);
-      }
-    }
+    const int64_t done = plan.SlicesFinishedBy(slab + 1) * volume.x * volume.y;
+    ASSERT_EQ(std::count(finished.begin(), finished.begin() + done, 1), done);
   }
-  EXPECT_EQ(slice, volume.z);
-  EXPECT_EQ(offset, plan.stored_voxels());
+  EXPECT_EQ(faults, 0);
+  EXPECT_EQ(plan.SlicesFinishedBy(plan.slabs()), volume.z);
+  EXPECT_EQ(std::ranges::count(stored, -1), 0);
 }
 
-TEST(TilePlanTest, AnyVolumeComesBackExactly) {
+TEST(TilePlanTest, CoresAndSeamsHoldEachVoxelOnce) {
   std::mt19937 random(1);
   const auto below = [&](int64_t limit) -> int64_t { return random() % limit; };
   for (int trial = 0; trial < 400 && !HasFailure(); ++trial) {
@@ -109,11 +123,11 @@ TEST(TilePlanTest, AnyVolumeComesBackExactly) {
     const Extent volume{side(), side(), side()};
     const Extent shift = trial % 2 ? Extent{} : Extent{below(99), below(99), below(1LL << 32)};
     SCOPED_TRACE(trial);
-    ExpectRoundTrip(volume, rule, shift);
+    ExpectEachVoxelOnce(volume, rule, shift);
   }
 }
 
-TEST(TilePlanTest, FixedTilesAreWholeAndAnyVolumeComesBackExactly) {
+TEST(TilePlanTest, FixedTilesAreWholeAndCoverAnyVolume) {
   std::mt19937 random(2);
   const auto below = [&](int64_t limit) -> int64_t { return random() % limit; };
   for (int trial = 0; trial < 400 && !HasFailure(); ++trial) {
@@ -125,31 +139,48 @@ TEST(TilePlanTest, FixedTilesAreWholeAndAnyVolumeComesBackExactly) {
     const Extent volume{1 + below(40), 1 + below(30), 1 + below(30)};
     const Extent shift = trial % 2 ? Extent{} : Extent{below(99), below(99), below(1LL << 32)};
     SCOPED_TRACE(trial);
-    ExpectRoundTrip(volume, rule, shift);
+    ExpectEachVoxelOnce(volume, rule, shift);
   }
 }
 
-TEST(TilePlanTest, FadesSmoothlyFromOneTileToTheNext) {
-  const TilePlan plan({4000, 1, 1}, {1, 4, 2744});
-  ASSERT_EQ(plan.tiles_per_slab(), 2);
-  const Tile second = plan.tile(0, 1);
-  std::vector<float> stored(plan.stored_voxels()), row(4000), scratch(8000);
-  std::fill(stored.begin() + second.offset, stored.end(), 256.0F);
-  plan.BlendRow(stored.data(), 0, 0, row, scratch);
-  EXPECT_THAT(std::span(row).subspan(second.origin.x - 1, 6),
-              ElementsAre(0, 11, 81, 175, 245, 256));
+TEST(BricksTest, AreLiveNearTheMaskAndCropTheTile) {
+  const Extent volume{50, 40, 30};
+  const Box tile{{3, 0, 5}, {45, 40, 20}};
+  std::vector<uint8_t> mask(volume.voxels());
+  const auto mark = [&](const Extent& at) {
+    mask[Box{{}, volume}.IndexOf(at)] = 128;
+    return FindLiveBricks(mask.data(), volume, tile);
+  };
+  EXPECT_EQ(mark({2, 4, 9}).box.voxels(), 0);
+  // Three voxels from the next brick along each axis, and then two along x.
+  EXPECT_EQ(mark({13, 13, 10}).box, (Box{{11, 8, 5}, {8, 8, 8}}));
+  const LiveBricks two = mark({12, 13, 10});
+  EXPECT_EQ(two.box, (Box{{3, 8, 5}, {16, 8, 8}}));
+  EXPECT_TRUE(two.flags.empty());
+  const LiveBricks apart = mark({47, 20, 9});
+  EXPECT_EQ(apart.box, (Box{{3, 8, 5}, {45, 16, 8}}));
+  EXPECT_THAT(apart.flags, ElementsAre(1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1));
 }
 
-TEST(VoxelsTest, EveryHalfSurvivesTheRoundTrip) {
-  // One more than a multiple of eight, so that both the vector loop and its remainder run.
-  std::vector<uint16_t> halves(0x7c01), back(halves.size());
-  std::iota(halves.begin(), halves.end(), 0);
-  std::vector<float> values(halves.size());
-  Decode(VoxelType::kFloat16, reinterpret_cast<const std::byte*>(halves.data()), 0, values);
-  EXPECT_EQ(values[0x3c00], 1);
-  EXPECT_EQ(values.back(), INFINITY);
-  Encode(VoxelType::kFloat16, values, 0, reinterpret_cast<std::byte*>(back.data()));
-  EXPECT_EQ(back, halves);
+template <typename T>
+std::pair<bool, int64_t> SurveyOf(VoxelType type, std::vector<T> last) {
+  last.insert(last.begin(), 10'000, 1);
+  const auto bytes = std::as_bytes(std::span(last));
+  const Survey survey = SurveyVoxels(type, bytes.data(), bytes.size() / VoxelBytes(type));
+  return {survey.negative, survey.non_finite};
+}
+
+TEST(SurveyTest, FindsNegativeAndNonFiniteVoxelsOfEachType) {
+  using ::testing::Pair;
+  using enum VoxelType;
+  EXPECT_THAT(SurveyOf<float>(kFloat32, {-0.0F, -INFINITY, -NAN, NAN, 3.4e38F}), Pair(false, 3));
+  EXPECT_THAT(SurveyOf<float>(kFloat32, {-1e-45F}), Pair(true, 0));
+  EXPECT_THAT(SurveyOf<float>(kComplex64, {NAN, NAN, -1, INFINITY, -1, 1}), Pair(false, 2));
+  EXPECT_THAT(SurveyOf<uint16_t>(kFloat16, {0x8000, 0xfc00, 0x7c00, 0x7bff}), Pair(false, 2));
+  EXPECT_THAT(SurveyOf<uint16_t>(kFloat16, {0xfbff}), Pair(true, 0));
+  EXPECT_THAT(SurveyOf<int16_t>(kInt16, {32767}), Pair(false, 0));
+  EXPECT_THAT(SurveyOf<int16_t>(kInt16, {-32768}), Pair(true, 0));
+  EXPECT_THAT(SurveyOf<uint16_t>(kUint16, {65535}), Pair(false, 0));
 }
 
 float ScaleOf(const std::vector<float>& values) {
@@ -177,15 +208,6 @@ TEST(IntensityScaleTest, SamplesEveryColumnOfALargeVolume) {
   EXPECT_EQ(
       MeasureIntensityScale(VoxelType::kUint16, std::as_bytes(std::span(values)).data(), extent, 1),
       900);
-}
-
-TEST(NonFiniteTest, AHoleIsFilledFromItsRimAndZeroDeepInside) {
-  std::vector<float> line = {2, NAN, 4, INFINITY, NAN, NAN, NAN, NAN, NAN, -INFINITY, 8};
-  for (const Extent& extent : {Extent{11, 1, 1}, Extent{1, 11, 1}, Extent{1, 1, 11}}) {
-    std::vector<float> values = line;
-    FillNonFinite(extent, values);
-    EXPECT_THAT(values, ElementsAre(2, 3, 4, 4, 4, 4, 0, 8, 8, 8, 8));
-  }
 }
 
 }  // namespace

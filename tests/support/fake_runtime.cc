@@ -47,6 +47,21 @@ double Mean(std::span<const float> values) {
   return std::reduce(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
 }
 
+// Returns how many voxels they have.
+int64_t SpoilDeadBricks(TileTask& tile) {
+  if (tile.bricks.empty()) return 0;
+  const auto [nx, ny, nz] = tile.extent;
+  const Box grid{{}, {(nx - 1) / kBrick + 1, (ny - 1) / kBrick + 1, (nz - 1) / kBrick + 1}};
+  int64_t dead = 0;
+  for (int64_t i = 0; i < tile.extent.voxels(); ++i) {
+    const Extent brick{i % nx / kBrick, i / nx % ny / kBrick, i / (nx * ny) / kBrick};
+    if (tile.bricks[grid.IndexOf(brick)] != 0) continue;
+    tile.image[i] = kDeadBrickVoxel;
+    ++dead;
+  }
+  return dead;
+}
+
 absl::Status Denoise(const FakeModelSpec& spec, TileTask& tile) {
   if (std::ssize(tile.image) != tile.extent.voxels() || !AllFinite(tile.image)) {
     return absl::InternalError("the engine broke the backend's contract");
@@ -62,7 +77,7 @@ absl::Status Denoise(const FakeModelSpec& spec, TileTask& tile) {
   if (shift != 0) {
     for (float& value : tile.image) value += shift;
   }
-  tile.live_voxels = tile.extent.voxels();
+  tile.live_voxels = tile.extent.voxels() - SpoilDeadBricks(tile);
   if (tile.sigma_map.empty()) {
     tile.mean_sigma = tile.sigma > 0 ? tile.sigma : kFakeEstimatedSigma;
     std::ranges::fill(tile.applied_sigma, tile.mean_sigma);
@@ -83,13 +98,14 @@ struct FakeRuntime::Device {
 
 class FakeRuntime::FakeBackend : public Backend {
  public:
-  FakeBackend(FakeRuntime& runtime, Device& device, int64_t floats)
+  FakeBackend(FakeRuntime& runtime, Device& device, int64_t bytes)
       : runtime_(runtime),
         device_(device),
-        memory_(std::make_unique_for_overwrite<float[]>(floats)),
-        staging_(memory_.get(), floats) {}
+        memory_(std::make_unique_for_overwrite<std::byte[]>(bytes)),
+        staging_(memory_.get(), bytes) {}
 
-  std::span<float> staging() override { return staging_; }
+  std::span<std::byte> staging() override { return staging_; }
+  kernels::volume::Queue& queue() override { return *queue_; }
 
   absl::Status Run(const Model& model, std::span<TileTask> tiles) override {
     const FakeModelSpec& spec = static_cast<const FakeModel&>(model).spec();
@@ -120,8 +136,9 @@ class FakeRuntime::FakeBackend : public Backend {
 
   FakeRuntime& runtime_;
   Device& device_;
-  const std::unique_ptr<float[]> memory_;
-  const std::span<float> staging_;
+  const std::unique_ptr<std::byte[]> memory_;
+  const std::span<std::byte> staging_;
+  const std::unique_ptr<kernels::volume::Queue> queue_ = kernels::volume::NewCpuQueue();
 };
 
 void WriteFakeModel(const std::filesystem::path& folder, const FakeModelSpec& spec) {
@@ -189,8 +206,8 @@ absl::StatusOr<std::shared_ptr<const Model>> FakeRuntime::LoadModel(
 }
 
 absl::StatusOr<std::unique_ptr<Backend>> FakeRuntime::NewBackend(int device,
-                                                                 int64_t staging_floats) {
-  return std::make_unique<FakeBackend>(*this, devices_[device], staging_floats);
+                                                                 int64_t staging_bytes) {
+  return std::make_unique<FakeBackend>(*this, devices_[device], staging_bytes);
 }
 
 }  // namespace testing

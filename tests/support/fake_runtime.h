@@ -31,6 +31,9 @@ struct FakeModelSpec {
 // What a fake model estimates for any tile.
 inline constexpr float kFakeEstimatedSigma = 7;
 
+// What it returns in the bricks that a mask leaves out.
+inline constexpr float kDeadBrickVoxel = 1e20F;
+
 // A tile that starts with one of these values has that effect on its batch.
 inline constexpr float kOutOfMemoryVoxel = -1e30F;
 inline constexpr float kLoseDeviceVoxel = -2e30F;
@@ -63,7 +66,7 @@ class FakeRuntime : public Runtime {
   int64_t device_memory_bytes(int /*device*/) const override { return 0; }
   absl::StatusOr<std::shared_ptr<const Model>> LoadModel(
       const std::filesystem::path& folder) override;
-  absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int device, int64_t staging_floats) override;
+  absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int device, int64_t staging_bytes) override;
 
  private:
   class FakeBackend;
