@@ -23,7 +23,7 @@ enum class NoiseModel { kAuto, kGaussian, kRician };
 enum class Priority { kLow = 1, kNormal, kUrgent };
 
 struct OutputRequest {
-  // One of the model's outputs. A denoising model has "denoised", "residual" and "sigma".
+  // One of the model's outputs. A denoising model has "denoised", "residual", "sigma" and "mask".
   std::string name = "denoised";
   // By default complex64 for a complex map and float32 otherwise. Integers are rounded and clamped.
   std::optional<VoxelType> type;

@@ -153,7 +153,7 @@ class Client:
     ) -> Result[Any]:
         """Like `denoise`, but returns the named maps and the server's account of the job.
 
-        A denoising model has "denoised", which is the default, "residual" and "sigma".
+        A denoising model has "denoised", which is the default, "residual", "sigma" and "mask".
         """
         job = Job(image, [outputs] if isinstance(outputs, str) else outputs, options)
 
