@@ -19,62 +19,63 @@ namespace stillvox::kernels::tile {
 // Keeps the logarithms finite, and so is the least sigma that can be read.
 inline constexpr float kFloor = 1e-4F;
 
-// The filters have a stride of 2, so a cell has 2x2x2 responses to each. A quarter of a cell is
-// two of them along x, and 4x2x2 voxels.
-inline constexpr int kQuarters = 4;
-
-struct QuarterSums {
-  // Of the magnitudes of the responses to one block of filters.
-  float responses[kFilterBlock];
-  // Of the scaled voxels, and how many are live.
+// Over a cell: the sum of its scaled voxels, and how many are live.
+struct CellSums {
   float voxels;
   float live;
 };
 
-STILLVOX_HOST_DEVICE QuarterSums FilterQuarter(const Work& work, int tile, float scale,
-                                               const Point& cell, int quarter, int block) {
-  const auto* filters = static_cast<const float*>(
-      __builtin_assume_aligned(work.weights + work.layout.filters(block), 16));
-  float left[kFilterBlock] = {};
-  float right[kFilterBlock] = {};
-  QuarterSums sums = {};
+// Writes a cell's log energies under `kCount` filters of one block, from `first` on. The filters
+// have a stride of 2, so each has 2x2x2 responses in a cell, from the 6x6x6 voxels around it.
+template <int kCount>
+STILLVOX_HOST_DEVICE CellSums FilterCell(const Work& work, int tile, float scale, const Point& cell,
+                                         int first, float* energies) {
+  const auto* filters = static_cast<const float*>(__builtin_assume_aligned(
+      work.weights + work.layout.filters(first / kFilterBlock) + first % kFilterBlock, 16));
+  float responses[8][kCount] = {};
+  CellSums sums = {};
   for (int dz = 0; dz < 4; ++dz) {
+    float planes[2][Row::kLength][Row::kLength];
     STILLVOX_UNROLL
-    for (int dy = 0; dy < 4; ++dy) {
-      Row row(work, tile, cell.x, cell.y * kCell + quarter % 2 * 2 + dy - 1,
-              cell.z * kCell + quarter / 2 * 2 + dz - 1);
-      if ((dy == 1 || dy == 2) && (dz == 1 || dz == 2)) {
-        STILLVOX_UNROLL
-        for (int i = 1; i <= kCell; ++i) {
-          sums.voxels += row.at[i] * scale;
-          sums.live += IsLive(row.at[i]) ? 1 : 0;
-        }
+    for (int r = 0; r < 2 * Row::kLength; ++r) {
+      const int plane = r / Row::kLength;
+      const int y = r % Row::kLength;
+      const Row row(work, tile, cell.x, cell.y * kCell + y - 1,
+                    cell.z * kCell + 2 * plane + dz - 1);
+      STILLVOX_UNROLL
+      for (int x = 0; x < Row::kLength; ++x) planes[plane][y][x] = row.at[x] * scale;
+      if (dz < 1 || dz > 2 || y < 1 || y > kCell) continue;
+      STILLVOX_UNROLL
+      for (int x = 1; x <= kCell; ++x) {
+        sums.voxels += planes[plane][y][x];
+        sums.live += IsLive(row.at[x]) ? 1 : 0;
       }
+    }
+    STILLVOX_UNROLL
+    for (int tap = 0; tap < 16; ++tap) {
+      const float* weights = filters + (dz * 16 + tap) * kFilterBlock;
       STILLVOX_UNROLL
-      for (float& voxel : row.at) voxel *= scale;
-      STILLVOX_UNROLL
-      for (int dx = 0; dx < 4; ++dx) {
-        const float* taps = filters + ((dz * 4 + dy) * 4 + dx) * kFilterBlock;
+      for (int r = 0; r < 8; ++r) {
+        const float voxel = planes[r / 4][r / 2 % 2 * 2 + tap / 4][r % 2 * 2 + tap % 4];
         STILLVOX_VECTORISE
-        for (int f = 0; f < kFilterBlock; ++f) {
-          left[f] += taps[f] * row.at[dx];
-          right[f] += taps[f] * row.at[dx + 2];
-        }
+        for (int f = 0; f < kCount; ++f) responses[r][f] += weights[f] * voxel;
       }
     }
   }
   STILLVOX_UNROLL
-  for (int f = 0; f < kFilterBlock; ++f) sums.responses[f] = std::abs(left[f]) + std::abs(right[f]);
+  for (int f = 0; f < kCount; ++f) {
+    float energy = 0;
+    STILLVOX_UNROLL
+    for (const auto& response : responses) energy += std::abs(response[f]);
+    energies[first + f] = std::log(energy / 8 + kFloor);
+  }
   return sums;
 }
-
-// `responses` is the sum over a cell's quarters.
-STILLVOX_HOST_DEVICE float LogEnergy(float responses) { return std::log(responses / 8 + kFloor); }
 
 // Writes `kCount` channels of a cell's first hidden layer, from `first` on, given its filters' log
 // energies and its sums. Returns its typical log energy and its coverage.
 template <int kCount>
-STILLVOX_HOST_DEVICE Pair MixCell(const Work& work, const float* energies, float voxels, float live,
+STILLVOX_HOST_DEVICE Pair MixCell(const Work& work, const float* energies, const CellSums& sums,
                                   bool rician, int first, float (&hidden)[kCount]) {
   constexpr float kVoxels = kCell * kCell * kCell;
   const int filters = work.layout.shape.filters;
@@ -92,11 +93,11 @@ STILLVOX_HOST_DEVICE Pair MixCell(const Work& work, const float* energies, float
     next += work.layout.width();
   };
   for (int f = 0; f < filters; ++f) add(energies[f] - typical);
-  add((std::log(std::abs(voxels / kVoxels) + kFloor) - typical) / 4);
-  add(live / kVoxels);
+  add((std::log(std::abs(sums.voxels / kVoxels) + kFloor) - typical) / 4);
+  add(sums.live / kVoxels);
   add(rician ? 1 : 0);
   add(1);
-  return {typical, live / kVoxels};
+  return {typical, sums.live / kVoxels};
 }
 
 STILLVOX_HOST_DEVICE float Rectify(float value) { return value < 0 ? 0 : value; }

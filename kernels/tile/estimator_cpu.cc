@@ -14,23 +14,15 @@ using Channels = float[kChannelBlock];
 STILLVOX_CPU_CLONES void DescribeCell(const Work& work, int tile, int cell) {
   const TileState& state = work.states[tile];
   float energies[EstimatorShape::kMaxWidth];
-  QuarterSums sums = {};
-  for (int block = 0; block < work.layout.filter_blocks(); ++block) {
-    sums = {};
-    for (int quarter = 0; quarter < kQuarters; ++quarter) {
-      const QuarterSums part =
-          FilterQuarter(work, tile, state.scale, work.CellAt(cell), quarter, block);
-      for (int f = 0; f < kFilterBlock; ++f) sums.responses[f] += part.responses[f];
-      sums.voxels += part.voxels;
-      sums.live += part.live;
-    }
-    std::ranges::transform(sums.responses, energies + block * kFilterBlock, LogEnergy);
+  constexpr int kVector = 8;
+  CellSums sums = {};
+  for (int first = 0; first < work.layout.shape.filters; first += kVector) {
+    sums = FilterCell<kVector>(work, tile, state.scale, work.CellAt(cell), first, energies);
   }
   const int64_t index = work.CellIndex(tile, cell);
   for (int first = 0; first < work.layout.width(); first += kChannelBlock) {
     Channels hidden;
-    work.votes[0][index] =
-        MixCell(work, energies, sums.voxels, sums.live, state.tile.rician, first, hidden);
+    work.votes[0][index] = MixCell(work, energies, sums, state.tile.rician, first, hidden);
     const int64_t at = index * work.layout.width() + first;
     std::ranges::copy(hidden, work.hidden + at);
     std::ranges::transform(hidden, static_cast<float*>(work.rectified[0]) + at, Rectify);

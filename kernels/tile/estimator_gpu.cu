@@ -1,5 +1,6 @@
 // The estimator. blockIdx.y is the tile, and cells are taken in the order of memory, so that no
-// extent wastes threads. Four neighbouring lanes share a cell, each with 8 of a block's channels.
+// extent wastes threads. Four neighbouring lanes share a cell, each with a quarter of a block's
+// filters or channels.
 #include <cuda_fp16.h>
 
 #include "kernels/common/launch.cuh"
@@ -11,6 +12,8 @@ namespace stillvox::kernels::tile {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kQuarters = 4;
+constexpr int kLaneFilters = kFilterBlock / kQuarters;
 constexpr int kLaneChannels = kChannelBlock / kQuarters;
 // A warp convolves two tensor-core tiles of 16 cells, which gives a lane four cells, 8 apart.
 constexpr int kWarpCells = 32;
@@ -43,40 +46,27 @@ __host__ __device__ int EnergyPitch(const PackedLayout& layout) {
 
 // The filters and the first layer. The filters stay in float32, because they cancel a bright
 // image to measure faint noise.
-__global__ void __launch_bounds__(kThreads) Describe(const Work work) {
+__global__ void __launch_bounds__(kThreads, 4) Describe(const Work work) {
   const int tile = blockIdx.y;
   const TileState state = work.states[tile];
   if (!state.estimates()) return;
   const int quarter = threadIdx.x % kQuarters;
   const int wanted = (blockIdx.x * kThreads + threadIdx.x) / kQuarters;
-  // Lanes past the end repeat the last cell, so that the shuffles have whole warps.
+  // Lanes past the end repeat the last cell, so that whole warps reach the barrier.
   const int cell = min(wanted, work.cell_count - 1);
   float* energies = reinterpret_cast<float*>(gpu::DynamicShared()) +
                     threadIdx.x / kQuarters * EnergyPitch(work.layout);
-  float voxels = 0;
-  float live = 0;
+  CellSums sums = {};
   for (int block = 0; block < work.layout.filter_blocks(); ++block) {
-    const QuarterSums sums =
-        FilterQuarter(work, tile, state.scale, work.CellAt(cell), quarter, block);
-    voxels = SumOverCell(sums.voxels);
-    live = SumOverCell(sums.live);
-#pragma unroll
-    for (int first = 0; first < kFilterBlock; first += kQuarters) {
-      float own = 0;
-#pragma unroll
-      for (int i = 0; i < kQuarters; ++i) {
-        const float responses = SumOverCell(sums.responses[first + i]);
-        if (i == quarter) own = responses;
-      }
-      energies[block * kFilterBlock + first + quarter] = LogEnergy(own);
-    }
+    sums = FilterCell<kLaneFilters>(work, tile, state.scale, work.CellAt(cell),
+                                    block * kFilterBlock + quarter * kLaneFilters, energies);
   }
   __syncwarp();
   if (wanted != cell) return;
   const int64_t index = work.CellIndex(tile, cell);
   for (int first = quarter * kLaneChannels; first < work.layout.width(); first += kChannelBlock) {
     Channels hidden;
-    const Pair pair = MixCell(work, energies, voxels, live, state.tile.rician, first, hidden);
+    const Pair pair = MixCell(work, energies, sums, state.tile.rician, first, hidden);
     StoreHidden(hidden, work.hidden, work.rectified[0], index * work.layout.width() + first);
     if (first == 0) work.votes[0][index] = pair;
   }
@@ -152,7 +142,7 @@ __device__ __forceinline__ void Convolve(const Work& work, int layer, int out_bl
 
 // One residual layer, and after the second the head.
 template <int kLayer>
-__global__ void __launch_bounds__(kThreads, 3) Refine(const Work work) {
+__global__ void __launch_bounds__(kThreads, 4) Refine(const Work work) {
   const int tile = blockIdx.y;
   const int warp_cell = (blockIdx.x * kThreads + threadIdx.x) / 32 * kWarpCells;
   if (!work.states[tile].estimates() || warp_cell >= work.cell_count) return;

@@ -9,11 +9,13 @@
 
 #include "kernels/tile/work.h"
 
-// CUDA keeps an array in registers only if the loops over it are unrolled.
-#ifdef __CUDA_ARCH__
+// An array stays in registers only if the loops over it are unrolled.
+#if defined(__CUDA_ARCH__)
 #define STILLVOX_UNROLL _Pragma("unroll")
-#else
+#elif defined(__CUDACC__)
 #define STILLVOX_UNROLL
+#else
+#define STILLVOX_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace stillvox::kernels::tile {
@@ -238,16 +240,21 @@ struct Row {
   static constexpr int kLength = kCell + 2;
 
   STILLVOX_HOST_DEVICE Row(const Work& work, int tile, int x, int y, int z) {
-    STILLVOX_UNROLL
-    for (float& voxel : at) voxel = kDead;
-    if (y < 0 || y >= work.padded.y || z < 0 || z >= work.padded.z) return;
-    const Quad* quad =
-        work.image + work.QuadIndex(tile, (z * work.padded.y + y) * work.cells.x + x);
+    // Loads are clamped and not skipped, so that those of many rows can be under way at once.
+    const int near_y = Clamp(y, 0, work.padded.y - 1);
+    const int near_z = Clamp(z, 0, work.padded.z - 1);
+    const Quad* quad = work.image + work.QuadIndex(tile, 0) +
+                       ((near_z * work.padded.y + near_y) * work.cells.x + x);
+    const bool inside = near_y == y && near_z == z;
+    const int left = x > 0 ? 1 : 0;
+    const int right = x + 1 < work.cells.x ? 1 : 0;
     const Quad middle = *quad;
+    const float before = quad[-left].at[kCell - 1];
+    const float after = quad[right].at[0];
+    at[0] = inside && left != 0 ? before : kDead;
     STILLVOX_UNROLL
-    for (int i = 0; i < kCell; ++i) at[i + 1] = middle.at[i];
-    if (x > 0) at[0] = quad[-1].at[kCell - 1];
-    if (x + 1 < work.cells.x) at[kLength - 1] = quad[1].at[0];
+    for (int i = 0; i < kCell; ++i) at[i + 1] = inside ? middle.at[i] : kDead;
+    at[kLength - 1] = inside && right != 0 ? after : kDead;
   }
 
   float at[kLength];
