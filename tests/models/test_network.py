@@ -111,6 +111,32 @@ def test_the_server_computes_the_python_network(bin_dir, random_model, device):
             assert_same(in_server(client, *cases[0], raw=True), raw, device)
 
 
+def live_bricks(mask):
+    """For each voxel, whether its brick of 8 lies within 2 voxels of the mask."""
+    near = functional.pad(torch.from_numpy(mask).float()[None], (2, 10) * 3)
+    bricks = functional.max_pool3d(near, 12, 8)[0].numpy()
+    return np.kron(bricks, np.ones((8, 8, 8)))[tuple(map(slice, mask.shape))]
+
+
+def test_a_mask_gives_what_python_computes_on_its_bricks(bin_dir, random_model, device):
+    model = Denoiser.load(random_model)
+    shape = 21, 30, 43
+    cases = make_cases(shape)
+    corners, island = np.zeros((2, *shape), bool)
+    corners[:5, :13, :20] = corners[11:, 19:, 27:] = True
+    island[10:14, 11:20, 12:21] = island[10:14, 19:21, 20:29] = True
+    # The server crops a tile to its live bricks, and only the estimator can tell.
+    masked = [(corners, case) for case in cases] + [(island, case) for case in cases[:2]]
+    with serving(bin_dir, random_model, device) as client:
+        for mask, case in masked:
+            served = in_server(client, *case, mask=mask.T)
+            expected = in_python(model, *case, bricks=live_bricks(mask))
+            assert_same(served, expected, device, where=mask)
+            np.testing.assert_array_equal(served[0][~mask], case[0][~mask])
+            with pytest.raises(AssertionError):
+                assert_same(in_server(client, *case), expected, device, where=mask)
+
+
 def test_intensities_may_have_any_scale(bin_dir, random_model, device):
     image, noise, _ = make_cases((9, 14, 18))[-1]
     expected = in_python(Denoiser.load(random_model), image, noise)
