@@ -8,8 +8,8 @@ from statistics import mean
 import torch
 
 import stillvox
-from stillvox_models.patches import own_noise_of
 from stillvox_models.peers import PEERS, cached_scores
+from stillvox_models.training.anatomy import own_noise_of
 from stillvox_models.trials import Trial, make_trials
 from stillvox_models.verdict import Verdict, at_least, at_most
 from stillvox_models.volumes import Volume, psnr

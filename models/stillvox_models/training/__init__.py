@@ -1,0 +1,1 @@
+"""The examples that a model learns from, and the step that it takes on them."""
