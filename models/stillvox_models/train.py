@@ -61,7 +61,10 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
 
     first_step, start = step, time.monotonic() - seconds
     saved_step, saved_seconds = step, seconds
-    while seconds < arguments.seconds and not (stop.is_set() and saved_step == step):
+    print(
+        f"Training on {device} from step {step}, with {len(bank.anatomy.scans)} scans", flush=True
+    )
+    while seconds < arguments.seconds:
         # Adam's and Muon's averages are not saved, so a resumed run warms up again.
         warm_up = min((step - first_step + 1) / _WARM_UP_STEPS, 1)
         rate = _RATE * warm_up * min((1 - seconds / arguments.seconds) / 0.8, 1)
@@ -78,6 +81,8 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
             stepper.averaged.save(arguments.out, {"steps": str(step), "seconds": f"{seconds:.1f}"})
             stepper.loss_sums.zero_()
             saved_step, saved_seconds = step, seconds
+            if stop.is_set():
+                return
 
 
 def main() -> None:

@@ -2,47 +2,123 @@
 
 import json
 import random
+import signal
 import subprocess
 import sys
 
 import nibabel
 import numpy as np
+import pytest
 import torch
 from safetensors import safe_open
 
 from stillvox_models.denoiser import Denoiser
-from stillvox_models.noise import draw_batch
-from stillvox_models.patches import PatchSource
+from stillvox_models.training.anatomy import Anatomy
+from stillvox_models.training.fields import Dice
+from stillvox_models.training.muon import Muon
+from stillvox_models.training.noise import draw_batch
+from stillvox_models.training.patches import Bank
+from stillvox_models.training.step import Layout, Stepper
 
 
-def write_scan(folder):
-    values = (
-        np.random.default_rng(0).permutation(np.arange(1, 1 + 20 * 22 * 24)).reshape(20, 22, 24)
-    )
+def write_scan(folder, shape=(20, 22, 24)):
+    values = 1 + np.random.default_rng(0).permutation(np.prod(shape)).reshape(shape)
     nibabel.Nifti1Image(values.astype(np.float32), np.eye(4)).to_filename(folder / "scan.nii")
 
 
-def test_a_patch_that_is_not_resampled_has_the_scan_s_own_values(tmp_path):
-    write_scan(tmp_path)
-    source = PatchSource(tmp_path, torch.device("cpu"))
-    voxels = source.scans[0].voxels
-    for _ in range(10):
-        ranks = source._cut(voxels, (8, 12, 16), resampled=False) / voxels.min()
-        assert (ranks - ranks.round()).abs().max() < 0.1
-        assert ranks.round().unique().numel() == ranks.numel()
-
-
-def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path):
-    write_scan(tmp_path)
-    source = PatchSource(tmp_path, torch.device("cpu"))
+def make_bank(folder, side, device):
+    write_scan(folder)
     random.seed(0)
     torch.manual_seed(0)
-    for shape in [(16, 16, 16), (4, 40, 40), (40, 4, 40), (40, 40, 4)] * 5:
-        batch = draw_batch(source, 8, shape)
-        assert batch.noisy.isfinite().all() and not batch.noisy[batch.live == 0].any()
-        gaussian = (batch.live > 0) & (batch.rician == 0)
-        unit = ((batch.noisy - batch.clean) / batch.sigma)[gaussian]
-        assert abs(unit.std() - 1) < 0.1
+    return Bank(Anatomy(folder, side, torch.device(device)), 8)
+
+
+def narrow_manifest(root):
+    manifest = json.loads((root / "models/default/manifest.json").read_text())
+    manifest["unet"]["levels"] = [{"channels": 16, "blocks": 1, "heads": h} for h in (0, 0, 2)]
+    return manifest
+
+
+def test_a_patch_is_a_flipped_and_transposed_box_of_a_cube(tmp_path, device):
+    bank = make_bank(tmp_path, 16, device)
+    bank.cubes.copy_(torch.arange(bank.cubes.numel()).view_as(bank.cubes))
+    patches = bank.cut(Dice(64, (4, 12, 16), bank.device))
+    seen = set()
+    for patch, slice_axis in zip(patches.voxels[:, 0], patches.slice_axis.flatten(), strict=True):
+        strides = [int(patch.diff(dim=axis).unique().item()) for axis in range(3)]
+        assert sorted(map(abs, strides)) == [1, 16, 256]
+        assert abs(strides[slice_axis]) == 256
+        assert patch.min() // 16**3 == patch.max() // 16**3
+        seen.add(tuple(strides))
+    assert len(seen) > 16
+
+
+@pytest.mark.parametrize("kernel", ["slice", "fourier"])
+def test_sampling_at_a_step_of_one_keeps_a_scan_s_own_values(tmp_path, kernel):
+    anatomy = make_bank(tmp_path, 16, "cpu").anatomy
+    voxels = anatomy.scans[0].voxels
+    ranks = anatomy.resample(voxels, [1, 1, 1], [kernel] * 3)[0] / voxels.min()
+    assert (ranks - ranks.round()).abs().max() < 0.1
+    assert ranks.round().unique().numel() == ranks.numel()
+
+
+@pytest.mark.parametrize("shape", [(30, 28, 1), (1, 30, 28), (2, 3, 2), (40, 40, 5)])
+def test_a_scan_of_any_shape_gives_finite_cubes(tmp_path, shape):
+    write_scan(tmp_path, shape)
+    random.seed(0)
+    anatomy = Anatomy(tmp_path, 8, torch.device("cpu"))
+    for _ in range(100):
+        cube, own_noise = anatomy.draw()
+        assert cube.shape == (8, 8, 8) and cube.isfinite().all() and 0 <= own_noise < 1
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("shape", [(16, 16, 16), (4, 32, 32), (32, 4, 32), (32, 32, 4)])
+def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path, device, shape, masked):
+    bank = make_bank(tmp_path, 32, device)
+    batch = draw_batch(bank, Dice(64, shape, bank.device), masked)
+    assert batch.noisy.isfinite().all() and not batch.noisy[batch.live == 0].any()
+    if masked:
+        assert not batch.bricks.all() and not batch.live[:, 0][~batch.bricks].any()
+    units = (batch.noisy - batch.clean) / batch.sigma
+    gaussian = (batch.live > 0) & (batch.rician == 0)
+    deviations = [u[g].std() for u, g in zip(units, gaussian, strict=True) if g.sum() > 1000]
+    assert len(deviations) > 10
+    assert all(abs(deviation - 1) < 0.15 for deviation in deviations)
+
+
+def test_muon_takes_the_steps_of_pytorch_s(device):
+    torch.manual_seed(0)
+    start = [torch.randn(shape, device=device) for shape in [(8, 24), (24, 8), (8, 24)]]
+    ours, theirs = ([torch.nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
+    optimizers = [
+        Muon(ours, torch.tensor(0.1, device=device), weight_decay=0.2),
+        torch.optim.Muon(theirs, 0.1, weight_decay=0.2, adjust_lr_fn="match_rms_adamw"),
+    ]
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = torch.randn_like(a)
+            b.grad = a.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    for a, b, first in zip(ours, theirs, start, strict=True):
+        assert (a - b).norm() < 0.05 * (b - first).norm()
+
+
+def test_repeated_steps_draw_new_patches_and_follow_the_rate(root, tmp_path, device):
+    bank = make_bank(tmp_path, 16, device)
+    stepper = Stepper(Denoiser(narrow_manifest(root)).to(device), bank)
+    layouts = [Layout(4, (8, 8, 8)), Layout(2, (4, 16, 16), masked=True)]
+    losses = set()
+    for layout, rate in zip(layouts * 3, [1e-3, 1e-3, 0, 0, 0, 1e-3], strict=True):
+        before = [weight.detach().clone() for weight in stepper.model.unet.parameters()]
+        stepper.loss_sums.zero_()
+        stepper.step(layout, rate)
+        unchanged = map(torch.equal, before, stepper.model.unet.parameters())
+        assert all(unchanged) == (rate == 0)
+        assert stepper.loss_sums.isfinite().all()
+        losses.add(float(stepper.loss_sums[0]))
+    assert len(losses) == 6
 
 
 def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(root, device):
@@ -65,9 +141,7 @@ def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(root, device):
 def test_training_writes_a_model_and_resumes(root, tmp_path):
     write_scan(tmp_path)
     out, narrow = tmp_path / "model", tmp_path / "narrow.json"
-    manifest = json.loads((root / "models/default/manifest.json").read_text())
-    manifest["unet"]["levels"] = [{"channels": 16, "blocks": 1, "heads": h} for h in (0, 0, 2)]
-    narrow.write_text(json.dumps(manifest))
+    narrow.write_text(json.dumps(narrow_manifest(root)))
 
     def train(seconds):
         flags = "--seconds", str(seconds), "--patch", "8", "--manifest", narrow
@@ -87,3 +161,16 @@ def test_training_writes_a_model_and_resumes(root, tmp_path):
 
     before.save(out, {"steps": "7", "seconds": "5"})
     assert train(5)[0] == 7
+
+
+def test_an_interrupted_run_saves_what_it_has_learnt(root, tmp_path):
+    write_scan(tmp_path)
+    out, narrow = tmp_path / "model", tmp_path / "narrow.json"
+    narrow.write_text(json.dumps(narrow_manifest(root)))
+    command = [sys.executable, "-m", "stillvox_models.train", tmp_path, out, "--patch", "8"]
+    with subprocess.Popen([*command, "--manifest", narrow], stdout=subprocess.PIPE) as run:
+        assert run.stdout.readline().startswith(b"Training on ")
+        run.send_signal(signal.SIGINT)
+        assert run.wait(120) == 0
+    with safe_open(out / "weights.safetensors", "pt") as file:
+        assert int(file.metadata()["steps"]) >= 1 and float(file.metadata()["seconds"]) < 300

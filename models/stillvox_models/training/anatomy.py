@@ -54,7 +54,9 @@ def _warp(scan: Scan) -> Tensor:
     z, y, x = (torch.arange(length, device=device) - (length - 1) / 2 for length in shape)
     grid = [
         (a * z[:, None, None] + b * y[:, None] + c * x + bend * moves) * (2 / length)
-        for (a, b, c), bend, moves, length in zip(rotation, bends, free.tolist(), shape, strict=True)
+        for (a, b, c), bend, moves, length in zip(
+            rotation, bends, free.tolist(), shape, strict=True
+        )
     ]
     places = torch.stack(grid[::-1], -1)[None]
     return functional.grid_sample(scan.voxels[None, None], places, align_corners=False)[0, 0]
@@ -72,7 +74,9 @@ def _recolour(voxels: Tensor) -> Tensor:
     result = voxels.clamp_max(FOREGROUND)
     for i in range(len(knots)):
         width = places[i + 1] - places[i]
-        result.add_((voxels - places[i]).clamp_(0, width), alpha=(levels[i + 1] - levels[i]) / width)
+        result.add_(
+            (voxels - places[i]).clamp_(0, width), alpha=(levels[i + 1] - levels[i]) / width
+        )
     return result
 
 
