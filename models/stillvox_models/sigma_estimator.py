@@ -46,7 +46,10 @@ class SigmaEstimator(nn.Module):
     def forward(self, image: Tensor, live: Tensor, rician: Tensor) -> Tensor:
         """`image` has a root mean square of 1 where `live` is 1. `rician` is (n, 1, 1, 1, 1)."""
         coverage = functional.avg_pool3d(live, CELL)
-        energy = (functional.avg_pool3d(self.filters(image).abs(), 2) + _FLOOR).log()
+        # As a matrix product, because cuDNN's TF32 would not leave the filters blind to a constant.
+        windows = functional.pad(image[:, 0], (1,) * 6).unfold(1, 4, 2).unfold(2, 4, 2)
+        responses = windows.unfold(3, 4, 2).flatten(4) @ self.filters.weight.T
+        energy = (functional.avg_pool3d(responses.movedim(-1, 1).abs(), 2) + _FLOOR).log()
         level = (functional.avg_pool3d(image, CELL).abs() + _FLOOR).log()
         typical = energy.mean(1, keepdim=True)
         features = [energy - typical, (level - typical) / 4, coverage, rician.expand_as(level)]

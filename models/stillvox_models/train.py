@@ -1,11 +1,13 @@
 """Trains a model on a folder of NIfTI scans: python -m stillvox_models.train SCANS OUT."""
 
 import argparse
+import copy
 import json
 import random
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -27,7 +29,7 @@ LAYOUTS = {
     Layout(12, (128, 4, 128)): 0.025,
     Layout(12, (128, 128, 4)): 0.025,
 }
-_RATE = 2.5e-3
+_RATE = 2e-3
 _WARM_UP_STEPS = 50
 _STEPS_A_CUBE = 4
 _SAVE_SECONDS = 20
@@ -40,6 +42,14 @@ def _progress(folder: Path) -> tuple[int, float] | None:
     with safe_open(weights, "pt") as file:
         notes = file.metadata() or {}
     return int(notes.get("steps", 0)), float(notes.get("seconds", 0))
+
+
+def _load_libraries(model: Denoiser, device: torch.device) -> None:
+    """The first pass on a GPU takes seconds, which are better spent while the scans are read."""
+    image = torch.ones(1, 1, 8, 8, 8, device=device)
+    with torch.autocast("cuda", torch.bfloat16, enabled=image.is_cuda):
+        denoised = model(image, image, image[..., :1, :1, :1], image)
+    denoised.sum().backward()
 
 
 def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
@@ -56,8 +66,11 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
     if arguments.patch:
         cube, side = (arguments.patch,) * 3, 2 * arguments.patch
         layouts = {Layout(8, cube): 0.8, Layout(8, cube, masked=True): 0.2}
-    bank = Bank(Anatomy(arguments.scans, side, device), 128 if device.type == "cuda" else 16)
-    stepper = Stepper(model.to(device), bank)
+    with ThreadPoolExecutor(1) as pool:
+        loading = pool.submit(_load_libraries, copy.deepcopy(model).to(device), device)
+        bank = Bank(Anatomy(arguments.scans, side, device), 128 if device.type == "cuda" else 16)
+        stepper = Stepper(model.to(device), bank)
+        loading.result()
 
     first_step, start = step, time.monotonic() - seconds
     saved_step, saved_seconds = step, seconds

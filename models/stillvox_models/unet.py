@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stillvox_kernels.attention import neighborhood_attention3d
 from stillvox_kernels.group_norm import GroupNormSiLU
-from stillvox_models.layers import Convolution, on_channels
+from stillvox_models.layers import Convolution
 
 FEATURES = 4
 CONDITIONS = 2
@@ -89,9 +89,9 @@ class Level(nn.Module):
         if not coarser:
             return x
         halved = None if mask is None else mask[:, ::2, ::2, ::2].contiguous()
-        cells = on_channels(self.up, coarser[0](self.down(x), embedding, halved, coarser[1:]))
+        cells = self.up(coarser[0](self.down(x), embedding, halved, coarser[1:]).movedim(1, -1))
         # Each coarse voxel gives the channels of its 2x2x2 fine ones.
-        fine = cells.unflatten(1, (2, 2, 2, -1)).permute(0, 5, 1, 6, 2, 7, 3, 4)
+        fine = cells.unflatten(-1, (2, 2, -1)).permute(0, 1, 4, 2, 5, 3, 6)
         x = x + fine.reshape(x.movedim(1, -1).shape).movedim(-1, 1)
         for block in self.decoder:
             x = block(x, embedding, mask)

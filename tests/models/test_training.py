@@ -13,6 +13,7 @@ import torch
 from safetensors import safe_open
 
 from stillvox_models.denoiser import Denoiser
+from stillvox_models.layers import Convolution, folded_conv3d
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.muon import Muon
@@ -85,6 +86,14 @@ def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path, device, shape, 
     deviations = [u[g].std() for u, g in zip(units, gaussian, strict=True) if g.sum() > 1000]
     assert len(deviations) > 10
     assert all(abs(deviation - 1) < 0.15 for deviation in deviations)
+
+
+@pytest.mark.parametrize("fold", [2, 4, 8])
+def test_folding_a_convolution_does_not_change_it(fold):
+    torch.manual_seed(0)
+    layer, x = Convolution(3, 5), torch.randn(2, 3, 4, 5, 16)
+    folded = folded_conv3d(x, layer.weight.view(5, 3, 3, 3, 3), fold)
+    torch.testing.assert_close(folded, layer(x))
 
 
 def test_muon_takes_the_steps_of_pytorch_s(device):

@@ -31,17 +31,18 @@ class Batch:
     bricks: Tensor | None
 
 
-def _draw_window(dice: Dice, slice_axis: Tensor) -> Tensor:
+def _draw_window(dice: Dice, slice_axis: Tensor, twofold: Tensor) -> Tensor:
     """A reconstruction's filter in k-space: zero-filling, and an edge that may be soft or round."""
-    twofold, in_plane = dice.chance(0.3), dice.chance(0.7)
-    shared, alike = dice.uniform(0.45, 1.1), dice.chance(0.5)
+    in_plane = dice.chance(0.5) | (twofold & dice.chance(0.7))
+    shared, alike = 1.05 - 0.6 * dice.uniform().square(), dice.chance(0.5)
     reaches = []
     for axis, frequency in enumerate(frequencies(dice.shape, dice.device)):
         kept = torch.where(twofold, 0.495, torch.where(alike, shared, dice.uniform(0.55, 1.2)))
         reaches.append(frequency.abs() * 2 / kept * ~(in_plane & (slice_axis == axis)))
     z, y, x = reaches
     reach = torch.where(dice.chance(0.25), z.hypot(y).hypot(x), z.maximum(y).maximum(x))
-    softness = torch.where(dice.chance(0.5), 1e-3, dice.uniform(0.02, 0.15))
+    sharp = dice.chance(0.3) | (twofold & dice.chance(0.6))
+    softness = torch.where(sharp, 1e-3, dice.uniform(0.02, 0.15))
     window = ((1 - reach) / softness).sigmoid()
     return window / window[..., :1, :1, :1]
 
@@ -64,7 +65,7 @@ def _draw_level(dice: Dice, own_noise: Tensor) -> Tensor:
     least = torch.where(dice.chance(0.25), 0.004, 0.035).maximum(2 * own_noise)
     level = least * (0.28 / least) ** dice.uniform()
     # An image with next to no noise must come back as it is.
-    return torch.where((own_noise == 0) & dice.chance(0.2), dice.log_uniform(1e-5, 4e-3), level)
+    return torch.where((own_noise == 0) & dice.chance(0.2), dice.log_uniform(3e-6, 4e-3), level)
 
 
 def _draw_variation(dice: Dice, clean: Tensor) -> Tensor:
@@ -118,11 +119,12 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     clean = (clean + _draw_lesions(dice) * level * (clean > FOREGROUND)).clamp_min(0)
 
     # Where the anatomy went through a filter, the noise may have too.
-    window, kind = _draw_window(dice, patches.slice_axis), dice.uniform()
-    correlated, grainy = kind < 0.22, (kind > 0.17) & (kind < 0.45) & (level > 0.035)
+    kind = dice.uniform()
+    window, correlated = _draw_window(dice, patches.slice_axis, twofold=kind < 0.09), kind < 0.2
     clean = _filter(clean, torch.where(kind < 0.45, window, 1))
     # Grain stands for texture and for the noise of a reference: it is not the noise to remove.
-    grain = grainy * dice.uniform(0.01, 0.045).minimum(level * torch.where(correlated, 0.45, 0.8))
+    grainy = (kind < 0.45) & (level > 0.035) & (dice.chance(0.3) | ~correlated)
+    grain = grainy * dice.uniform(0.015, 0.05).minimum(level * torch.where(correlated, 0.45, 0.85))
     real, imaginary = _draw_noise(dice, window)
     clean = (clean + grain * real).hypot(grain * imaginary)
     own_noise = grain.hypot(patches.own_noise * (clean > FOREGROUND))

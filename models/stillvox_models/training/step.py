@@ -35,7 +35,7 @@ def losses(model: Denoiser, batch: Batch) -> Tensor:
     """The denoiser's loss and the sigma estimator's."""
     estimate = model.estimate_sigma(batch.noisy, batch.live, batch.rician).clamp_min(1e-8)
     # Fine texture passes for a scan's own noise, so where there is much the aim is a little low.
-    aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise))
+    aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise)).clamp_min(2e-5)
     miss = _means((estimate / aim).log().abs(), batch, air=0.1)
 
     # Half of the patches get the estimate, so the UNet learns what its errors are.
