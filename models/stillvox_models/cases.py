@@ -13,7 +13,7 @@ from stillvox_models.volumes import FOREGROUND, Volume, add_noise, psnr
 
 # The served model again, with the largest tiles that a manifest allows.
 UNTILED_MODEL = "untiled"
-UNTILED_VOXELS = 1 << 22
+UNTILED_VOXELS = 1 << 23
 
 
 def _rms(values: ArrayLike) -> float:
@@ -95,7 +95,7 @@ def lesions(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
 
 def tiling(client: Client, colin: Volume) -> Iterator[Verdict]:
     """A seam would make one plane's residual stronger or weaker than it is without tiles."""
-    clean, sigma = colin[:160, :160, :160], SIGMAS[1]
+    clean, sigma = colin, SIGMAS[1]
     noisy = add_noise(clean, sigma)
     tiled, whole = (client.denoise(noisy, model=name) for name in ("", UNTILED_MODEL))
     yield at_most("Tiled against whole, dB", abs(psnr(tiled, clean) - psnr(whole, clean)), 0.05)
@@ -104,6 +104,15 @@ def tiling(client: Client, colin: Volume) -> Iterator[Verdict]:
         ratio = (noisy - tiled).std(plane) / (noisy - whole).std(plane)
         seams += [np.abs(ratio - 1).max(), np.abs((tiled - whole).mean(plane)).max() / sigma]
     yield at_most("Tiled against whole: a plane's residual, % of sigma", 100 * max(seams), 2)
+
+
+def masked(client: Client, colin: Volume) -> Iterator[Verdict]:
+    """The server skips the bricks outside a mask, so the network sees less around the head."""
+    head = ndimage.binary_fill_holes(ndimage.uniform_filter(colin, 5) > 2 * FOREGROUND)
+    noisy = add_noise(colin, SIGMAS[1])
+    plain, within = client.denoise(noisy), client.denoise(noisy, mask=head)
+    loss = psnr(plain[head], colin[head]) - psnr(within[head], colin[head])
+    yield at_most("A masked head: loss inside the mask, dB", loss, 0.1)
 
 
 def repeats(client: Client, scans: list[Volume]) -> Iterator[Verdict]:

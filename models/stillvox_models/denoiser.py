@@ -1,4 +1,4 @@
-"""A whole model, and its folder. server/network/denoiser.cc does the same arithmetic."""
+"""A whole model, and its folder. kernels/tile does the same arithmetic around the UNet."""
 
 import json
 from pathlib import Path

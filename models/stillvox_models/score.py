@@ -66,6 +66,7 @@ def main() -> int:
             cases.zero_filled(client, crops.values()),
             cases.lesions(client, crops.values()),
             cases.tiling(client, colin),
+            cases.masked(client, colin),
         ]
         if arguments.series:
             series = read_series(arguments.series)

@@ -16,8 +16,8 @@ from stillvox_models.denoiser import Denoiser
 from stillvox_models.layers import Convolution, folded_conv3d
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice
-from stillvox_models.training.muon import Muon
 from stillvox_models.training.noise import draw_batch
+from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
 from stillvox_models.training.step import Layout, Stepper
 
@@ -96,14 +96,17 @@ def test_folding_a_convolution_does_not_change_it(fold):
     torch.testing.assert_close(folded, layer(x))
 
 
-def test_muon_takes_the_steps_of_pytorch_s(device):
+@pytest.mark.parametrize(("kind", "tolerance"), [(Muon, 0.05), (Adam, 1e-5)])
+def test_an_optimizer_takes_the_steps_of_pytorch_s(device, kind, tolerance):
     torch.manual_seed(0)
     start = [torch.randn(shape, device=device) for shape in [(8, 24), (24, 8), (8, 24)]]
     ours, theirs = ([torch.nn.Parameter(matrix.clone()) for matrix in start] for _ in range(2))
-    optimizers = [
-        Muon(ours, torch.tensor(0.1, device=device), weight_decay=0.2),
-        torch.optim.Muon(theirs, 0.1, weight_decay=0.2, adjust_lr_fn="match_rms_adamw"),
-    ]
+    rate = torch.tensor(0.1, device=device)
+    if kind is Muon:
+        peer = torch.optim.Muon(theirs, 0.1, weight_decay=0.2, adjust_lr_fn="match_rms_adamw")
+        optimizers = Muon(ours, rate, weight_decay=0.2), peer
+    else:
+        optimizers = Adam(ours, rate), torch.optim.Adam(theirs, 0.1, (0.9, 0.98))
     for _ in range(3):
         for a, b in zip(ours, theirs, strict=True):
             a.grad = torch.randn_like(a)
@@ -111,7 +114,7 @@ def test_muon_takes_the_steps_of_pytorch_s(device):
         for optimizer in optimizers:
             optimizer.step()
     for a, b, first in zip(ours, theirs, start, strict=True):
-        assert (a - b).norm() < 0.05 * (b - first).norm()
+        assert (a - b).norm() < tolerance * (b - first).norm()
 
 
 def test_repeated_steps_draw_new_patches_and_follow_the_rate(root, tmp_path, device):

@@ -28,6 +28,8 @@ class Batch:
     # The noise that was added, and the noise that `clean` has of its own.
     sigma: Tensor
     own_noise: Tensor
+    # The patches whose sigma must be estimated.
+    blind: Tensor
     bricks: Tensor | None
 
 
@@ -133,6 +135,8 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     # Where thermal noise is low, pulse and breath add noise in proportion to the signal.
     restless = dice.uniform(0, 0.05) * (dice.chance(0.3) & (level < 0.025) & (level > 0.004))
     sigma = sigma.hypot(restless * clean)
+    # Such a sigma would give the clean image away.
+    blind = dice.chance(0.45) | (restless > 0)
     rician = dice.chance(0.5)
     noisy = clean + sigma * real
     noisy = torch.where(rician, noisy.hypot(sigma * imaginary), noisy)
@@ -141,4 +145,4 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     bricks = _draw_bricks(dice, clean) if masked else None
     if bricks is not None:
         live = live * bricks.unsqueeze(1)
-    return Batch(clean * live, noisy * live, live, rician.float(), sigma, own_noise, bricks)
+    return Batch(clean * live, noisy * live, live, rician.float(), sigma, own_noise, blind, bricks)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.training.fields import Dice, Shape
-from stillvox_models.training.muon import Muon
 from stillvox_models.training.noise import Batch, draw_batch
+from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
 from stillvox_models.volumes import FOREGROUND
 
@@ -38,9 +38,8 @@ def losses(model: Denoiser, batch: Batch) -> Tensor:
     aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise)).clamp_min(2e-5)
     miss = _means((estimate / aim).log().abs(), batch, air=0.1)
 
-    # Half of the patches get the estimate, so the UNet learns what its errors are.
-    blind = torch.rand_like(batch.rician) < 0.5
-    sigma = torch.where(blind, estimate.detach(), batch.sigma)
+    # Given the estimate, the UNet learns what its errors are.
+    sigma = torch.where(batch.blind, estimate.detach(), batch.sigma)
     with torch.autocast("cuda", torch.bfloat16, enabled=sigma.is_cuda, cache_enabled=False):
         denoised = model(batch.noisy, batch.live, batch.rician, sigma, batch.bricks)
     variance = _means(batch.sigma.square(), batch, air=0.2) + 1e-5
@@ -65,9 +64,7 @@ class Stepper:
         hidden = [p for p in model.unet.levels.parameters() if p.dim() == 2]
         rest = [p for p in model.parameters() if all(p is not matrix for matrix in hidden)]
         self._muon = Muon(hidden, self._rate, weight_decay=0.05)
-        self._adam = torch.optim.Adam(
-            rest, self._rate, (0.9, 0.98), fused=True, capturable=self._rate.is_cuda
-        )
+        self._adam = Adam(rest, self._rate)
         self._graphs: dict[Layout, torch.cuda.CUDAGraph] = {}
 
     def step(self, layout: Layout, rate: float) -> None:

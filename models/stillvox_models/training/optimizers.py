@@ -1,9 +1,10 @@
-"""The Muon optimiser of Jordan et al., 2024.
+"""Muon and Adam. Each reads its rate from a tensor at every step, also inside a CUDA graph.
 
-PyTorch's own takes matrices one by one, in over a thousand small kernels for the default model.
-This takes all those of one shape together.
+PyTorch's Muon takes matrices one by one, in hundreds of small kernels, and any of its optimisers
+imports the compiler, which can add eight seconds to a start.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _MOMENTUM = 0.95
+_BETAS = 0.9, 0.98
 
 
 def _orthogonalise(matrices: Tensor) -> Tensor:
@@ -26,7 +28,7 @@ def _orthogonalise(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """An update is about as large as AdamW's at the same `rate`, which is read at each step."""
+    """Takes all matrices of one shape together. An update is about as large as Adam's."""
 
     def __init__(self, matrices: Iterable[Tensor], rate: Tensor, weight_decay: float) -> None:
         self.rate, self.weight_decay = rate, weight_decay
@@ -44,3 +46,24 @@ class Muon:
             update *= 0.2 * max(update.shape[1:]) ** 0.5
             update = update.add(torch.stack(group), alpha=self.weight_decay) * self.rate
             torch._foreach_sub_(group, update.contiguous().unbind())
+
+
+class Adam:
+    """Takes all weights together, as one vector."""
+
+    def __init__(self, weights: Iterable[Tensor], rate: Tensor) -> None:
+        self.weights, self.rate = list(weights), rate
+        self.sizes = [weight.numel() for weight in self.weights]
+        self.mean, self.square = rate.new_zeros(2, sum(self.sizes))
+        self.steps = rate.new_zeros(())
+
+    @torch.no_grad()
+    def step(self) -> None:
+        gradient = torch.cat([w.grad.flatten() for w in self.weights if w.grad is not None])
+        self.steps += 1
+        mean = self.mean.lerp_(gradient, 1 - _BETAS[0])
+        square = self.square.lerp_(gradient.square(), 1 - _BETAS[1])
+        mean_share, square_share = (-(self.steps * math.log(beta)).expm1() for beta in _BETAS)
+        update = mean * (self.rate / mean_share) / ((square / square_share).sqrt() + 1e-8)
+        parts = zip(update.split(self.sizes), self.weights, strict=True)
+        torch._foreach_sub_(self.weights, [part.view_as(weight) for part, weight in parts])
