@@ -10,19 +10,15 @@
 #include "kernels/convolution/passes.h"
 #include "kernels/convolution/stages.cuh"
 
-#ifndef GROUPS
-#define GROUPS 3
-#endif
-
 namespace stillvox::kernels::convolution {
 namespace {
 
+constexpr int kWarpgroups = 4;
 constexpr int kHalo = kPatch + 2;
 constexpr int kHaloVoxels = kHalo * kHalo;
 
 template <int kIn, int kSlice>
 struct CubeLayout {
-  static constexpr int kWarpgroups = GROUPS;
   static constexpr int kPieceChannels = kIn < 8 ? kIn : 8;
   static constexpr int kPieces = kIn / kPieceChannels;  // Of a voxel.
   static constexpr int kSteps = CeilDiv(kIn, kDepth);
@@ -32,7 +28,9 @@ struct CubeLayout {
   // eight lanes store in different banks.
   static constexpr int kSheetBytes = kHaloVoxels * 16 + (kPieces == 4 ? 32 : 16);
   static constexpr int kStageBytes = CeilDiv(kPieces * kSheetBytes, 128) * 128;
-  static constexpr int kOwnBytes = kStageBytes + 128 * sizeof(Affine);
+  // After the weights each warpgroup has its stage, its norm and its residuals.
+  static constexpr int kResidualStart = kStageBytes + 128 * sizeof(Affine);
+  static constexpr int kOwnBytes = kResidualStart + kPatch * kPatch * kSlice * 2;
   static constexpr int kSharedBytes = kWeightBytes + kWarpgroups * kOwnBytes;
 };
 
@@ -66,7 +64,7 @@ class Halo {
     unsigned own = voxel(0);
     asm volatile("" : "+r"(own));
     const auto line_of = [&](int i) { return (own + i * kStride) * CeilDiv(2048, kHalo) >> 11; };
-    if (first || (problem_.mask.bricks != nullptr && (z & ((1 << problem_.mask.shift) - 1)) == 0)) {
+    if (first || StartsBrick(problem_.mask, z)) {
       live_ = 0;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -81,8 +79,8 @@ class Halo {
     const int gap = (width - kHalo) * kIn;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      pieces_[i] = LoadPiece<kChannels>(
-          source + int64_t{gap} * static_cast<int>(line_of(i)) + i * kStride * kIn, live_ >> i & 1);
+      const __half* address = source + int64_t{gap} * static_cast<int>(line_of(i)) + i * kStride * kIn;
+      pieces_[i] = LoadPiece<kChannels>(address, live_ >> i & 1);
     }
   }
 
@@ -120,7 +118,7 @@ class Halo {
   }
 
   // silu(2h) = h + h tanh(h) takes one special function where the usual form takes two. Its error
-  // is under half a float16 rounding of the argument.
+  // is less than that of rounding the argument to float16.
   __device__ __forceinline__ static float Silu(float value, const Affine& halved) {
     const float half = fmaf(halved.gain, value, halved.offset);
     float tanh;
@@ -144,8 +142,8 @@ class Planes {
   static constexpr int kStored = kSingle ? 4 : kChannels;
 
  public:
-  __device__ __forceinline__ Planes(const ConvolutionProblem& problem, int slice)
-      : problem_(problem), slice_(slice) {
+  __device__ __forceinline__ Planes(const ConvolutionProblem& problem, int slice, char* residuals)
+      : problem_(problem), slice_(slice), slots_(reinterpret_cast<Piece<kStored>*>(residuals) + threadIdx.x % gpu::kWarpgroup) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       bias_[c] = problem.bias == nullptr ? 0 : problem.bias[kSingle ? 0 : channel() + c];
@@ -172,32 +170,35 @@ class Planes {
     const int y = run.y + Place::y();
     const int x = run.x + Place::x();
     voxel_ = ((run.item * depth + z) * height + y) * width + x;
-#pragma unroll
-    for (int h = 0; h < 2; ++h) {
-      live_[h] = z >= run.z_begin && IsLive(problem_, run.item, z, y + h, x);
-      if constexpr (!kSingle) {
-        residual_[h] = LoadPiece<kChannels>(static_cast<const __half*>(problem_.residual) + At(h),
-                                            live_[h] && problem_.residual != nullptr);
-      }
+    if (z < run.z_begin) {
+      live_ = 0;
+    } else if (z == run.z_begin || StartsBrick(problem_.mask, z)) {
+      live_ = IsLive(problem_, run.item, z, y, x) | IsLive(problem_, run.item, z, y + 1, x) << 1;
     }
+    if (!kSingle && problem_.residual != nullptr) FetchResidual();
   }
 
   __device__ __forceinline__ void Store() {
     auto* y = static_cast<__half*>(problem_.y);
+    const auto* residual = static_cast<const __half*>(problem_.residual);
     if constexpr (kSingle) {
-      const auto* residual = static_cast<const __half*>(problem_.residual);
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (!live_[h] || Place::quarter() != 0) continue;
+        if ((live_ >> h & 1) == 0 || Place::quarter() != 0) continue;
         y[At(h)] = sums[SumIndex(h, 0)] + (residual ? __half2float(residual[At(h)]) : 0);
       }
     } else {
+      if (residual != nullptr) {
+        gpu::WaitForCopies();
+#pragma unroll
+        for (int h = 0; h < 2; ++h) AddResidual(sums, h, slots_[h * gpu::kWarpgroup]);
+      }
       float partial[kChannels / 2] = {};
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
-        if (live_[h]) StoreVoxel(sums, h, residual_[h], y + At(h), partial);
-        stored_ += live_[h];
+        if (live_ >> h & 1) StoreVoxel<kChannels>(sums, h, y + At(h), partial);
       }
+      stored_ += __popc(live_);
       moments_.Add(partial);
     }
   }
@@ -212,6 +213,22 @@ class Planes {
   float sums[3 * kEach] = {};
 
  private:
+  // Through shared memory, because a load into registers would share the halo's scoreboard, and
+  // whoever waited for one would wait for both.
+  __device__ __forceinline__ void FetchResidual() const {
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      if ((live_ >> h & 1) == 0) continue;
+      const __half* source = static_cast<const __half*>(problem_.residual) + At(h);
+      if constexpr (kStored == 8) {
+        gpu::CopyAsync16(slots_ + h * gpu::kWarpgroup, source, true);
+      } else {
+        gpu::CopyAsync8(slots_ + h * gpu::kWarpgroup, source);
+      }
+    }
+    gpu::CommitCopies();
+  }
+
   __device__ __forceinline__ int channel() const {
     return slice_ * kSlice + Place::quarter() * kChannels;
   }
@@ -222,10 +239,10 @@ class Planes {
 
   const ConvolutionProblem& problem_;
   const int slice_;
+  Piece<kStored>* const slots_;
   float bias_[kChannels];
   int voxel_;
-  bool live_[2];
-  Piece<kStored> residual_[2];
+  int live_;
   MomentSums<kStored> moments_;
   int stored_ = 0;
 };
@@ -255,7 +272,7 @@ __device__ __forceinline__ void MultiplyPlane(float (&sums)[3 * kSlice / 2], con
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
 template <int kIn, int kSlice>
-__global__ void __launch_bounds__(CubeLayout<kIn, kSlice>::kWarpgroups* gpu::kWarpgroup, 1)
+__global__ void __launch_bounds__(kWarpgroups * gpu::kWarpgroup, 1)
     CubeKernel(const __grid_constant__ ConvolutionProblem problem, int slices) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Layout = CubeLayout<kIn, kSlice>;
@@ -267,10 +284,10 @@ __global__ void __launch_bounds__(CubeLayout<kIn, kSlice>::kWarpgroups* gpu::kWa
 
   StartWeightCopy(weights, static_cast<const char*>(problem.weight) + slice * Layout::kWeightBytes,
                   Layout::kWeightBytes);
-  Share share(problem, blockIdx.x / slices * Layout::kWarpgroups + group,
-              gridDim.x / slices * Layout::kWarpgroups);
+  Share share(problem, blockIdx.x / slices * kWarpgroups + group,
+              gridDim.x / slices * kWarpgroups);
   Halo<kIn, kSlice> halo(problem);
-  Planes<kSlice> planes(problem, slice);
+  Planes<kSlice> planes(problem, slice, stage + Layout::kResidualStart);
   FinishWeightCopy();
 
   int item = -1;
@@ -291,9 +308,9 @@ __global__ void __launch_bounds__(CubeLayout<kIn, kSlice>::kWarpgroups* gpu::kWa
     halo.Stage(stage);
     if (first < last) halo.Fetch(run, first + 1, false);
 
-      // Plane z is in the stage, and plane z + 1 is on its way to the registers.
 #pragma unroll 1
     for (int z = first; z <= last; ++z) {
+      // Plane z is in the stage, and plane z + 1 is on its way to the registers.
       planes.Aim(run, z - 1);
       gpu::SyncWarpgroup(group);
       MultiplyPlane<kIn, kSlice>(planes.sums, stage, weights);
@@ -302,13 +319,8 @@ __global__ void __launch_bounds__(CubeLayout<kIn, kSlice>::kWarpgroups* gpu::kWa
       gpu::Pin(planes.sums);
       gpu::SyncWarpgroup(group);
       if (z < last) halo.Stage(stage);
-#ifdef LATE
-      planes.Store();
-      if (z + 1 < last) halo.Fetch(run, z + 2, false);
-#else
       if (z + 1 < last) halo.Fetch(run, z + 2, false);
       planes.Store();
-#endif
       planes.Advance();
     }
     if (last < run.z_end) {
@@ -327,7 +339,7 @@ void LaunchCube(const ConvolutionProblem& problem, cudaStream_t stream) {
   const int slices = CeilDiv(problem.shape.out, kSlice);
   const int teams = std::max(gpu::DeviceAttribute(cudaDevAttrMultiProcessorCount) / slices, 1);
   gpu::Launch(CubeKernel<kIn, kSlice>,
-              {dim3(teams * slices), Layout::kWarpgroups * gpu::kWarpgroup, Layout::kSharedBytes},
+              {dim3(teams * slices), kWarpgroups * gpu::kWarpgroup, Layout::kSharedBytes},
               stream, problem, slices);
 }
 

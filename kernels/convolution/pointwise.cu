@@ -7,10 +7,6 @@
 #include "kernels/convolution/passes.h"
 #include "kernels/convolution/stages.cuh"
 
-#ifndef GROUPS
-#define GROUPS 3
-#endif
-
 namespace stillvox::kernels::convolution {
 namespace {
 
@@ -18,7 +14,8 @@ using Kind = ConvolutionKind;
 
 template <Kind kKind, int kIn, int kOut>
 struct PointwiseLayout {
-  static constexpr int kWarpgroups = GROUPS;
+  // With four, the layers that keep 128 channels' moments run out of registers.
+  static constexpr int kWarpgroups = kOut == 128 ? 3 : 4;
   static constexpr int kRows = RowsOf({kKind, kIn, kOut});
   static constexpr int kColumns = ColumnsOf({kKind, kIn, kOut});
   static constexpr int kOperandBytes = kPointOutputs * kDepth * 2;
@@ -104,7 +101,9 @@ class Pointwise {
 #pragma unroll
         for (int h = 0; h < 2; ++h) {
           __half* target = static_cast<__half*>(problem_.y) + outputs.At(h, first_strip + i);
-          if (live_[h]) StoreVoxel(sums[i / 2] + i % 2 * 16, h, residual[i][h], target, partial);
+          float* strip = sums[i / 2] + i % 2 * 16;
+          if (kKind != Kind::kDown) AddResidual(strip, h, residual[i][h]);
+          if (live_[h]) StoreVoxel<8>(strip, h, target, partial);
         }
         if constexpr (kSlices > 0) moments_[(first_strip + i) % kSlices].Add(partial);
       }

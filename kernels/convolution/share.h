@@ -21,6 +21,11 @@ STILLVOX_HOST_DEVICE bool IsLive(const ConvolutionProblem& problem, int item, in
   return problem.mask.bricks[line * count(2) + (x >> shift)] != 0;
 }
 
+// Whether plane `z` may have other live voxels than the one before.
+STILLVOX_HOST_DEVICE bool StartsBrick(const BrickMask& mask, int z) {
+  return mask.bricks != nullptr && (z & ((1 << mask.shift) - 1)) == 0;
+}
+
 // Consecutive patches of one column. `y` and `x` are its corner.
 struct Run {
   int item;

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/wgmma.cuh"
@@ -119,16 +120,25 @@ class MomentSums {
   int64_t total_ = 0;
 };
 
-// Adds the residual to voxel `h` of a slice's sums, stores it, and counts it in `partial`.
+// To voxel `h` of a slice's sums.
 template <int kChannels>
-__device__ __forceinline__ void StoreVoxel(const float* sums, int h,
-                                           const Piece<kChannels>& residual, __half* target,
+__device__ __forceinline__ void AddResidual(float* sums, int h, Piece<kChannels> residual) {
+#pragma unroll
+  for (int i = 0; i < kChannels / 2; ++i) {
+    sums[SumIndex(h, 2 * i)] += residual.Pair(i).x;
+    sums[SumIndex(h, 2 * i + 1)] += residual.Pair(i).y;
+  }
+}
+
+// Stores voxel `h` of a slice's sums, and counts it in `partial`.
+template <int kChannels>
+__device__ __forceinline__ void StoreVoxel(const float* sums, int h, __half* target,
                                            float (&partial)[kChannels / 2]) {
   Piece<kChannels> piece;
 #pragma unroll
   for (int i = 0; i < kChannels / 2; ++i) {
-    const float first = sums[SumIndex(h, 2 * i)] + residual.Pair(i).x;
-    const float second = sums[SumIndex(h, 2 * i + 1)] + residual.Pair(i).y;
+    const float first = sums[SumIndex(h, 2 * i)];
+    const float second = sums[SumIndex(h, 2 * i + 1)];
     piece.pairs[i] = gpu::PackPair<__half>(first, second);
     float* quad = partial + i / 2 * 2;
     quad[0] += first + second;
