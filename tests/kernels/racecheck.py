@@ -6,7 +6,7 @@ The tests cannot serve for that: their references call cuBLAS, whose kernels fau
 import itertools
 
 import torch
-from kernels import test_attention, test_group_norm, test_sparse_conv
+from kernels import test_attention, test_convolution, test_group_norm, test_sparse_conv
 from kernels.accuracy import with_gradients
 
 from stillvox_kernels.sparse_conv import SparseTensor, sparse_conv3d
@@ -28,6 +28,15 @@ def run_attention():
         case.run(*case.tensors("cuda"))
 
 
+def run_convolution():
+    if torch.cuda.get_device_capability() != (9, 0):
+        return
+    for shape, brick in itertools.product(test_convolution.SHAPES, [0, 4]):
+        # Deep enough for a warpgroup to march through several planes.
+        case = test_convolution.Case(*shape, extent=(400, 8, 9), brick=brick)
+        case.run(case.tensors(), "cuda")
+
+
 def run_sparse_conv():
     coordinates = test_sparse_conv.cloud("cuda")
 
@@ -42,7 +51,7 @@ def run_sparse_conv():
 
 
 if __name__ == "__main__":
-    for run in run_group_norm, run_attention, run_sparse_conv:
+    for run in run_group_norm, run_attention, run_convolution, run_sparse_conv:
         run()
         torch.cuda.synchronize()
         print(run.__name__, "ended", flush=True)
