@@ -3,7 +3,8 @@
 namespace stillvox::kernels {
 namespace {
 
-// The driver may load sm_90a code, older code or PTX. The launch bound tells which without a launch.
+// The driver may load sm_90a code, older code or PTX. The launch bound tells which without a
+// launch.
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define STILLVOX_PROBE_THREADS 128
 #else

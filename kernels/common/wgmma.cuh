@@ -69,9 +69,8 @@ __device__ __forceinline__ void WaitForProducts() {
 #define STILLVOX_TO_11 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11"
 #define STILLVOX_TO_23 STILLVOX_TO_11 ", %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23"
 #define STILLVOX_TO_31 STILLVOX_TO_23 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define STILLVOX_TO_47                                                                           \
-  STILLVOX_TO_31 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, " \
-                 "%47"
+#define STILLVOX_TO_39 STILLVOX_TO_31 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define STILLVOX_TO_47 STILLVOX_TO_39 ", %40, %41, %42, %43, %44, %45, %46, %47"
 
 __device__ __forceinline__ void Wgmma(float (&d)[12], uint64_t a, uint64_t b) {
   asm volatile(STILLVOX_WGMMA(24) "{" STILLVOX_TO_11 "}, %12, %13, 1, 1, 1, 0, 0;"
@@ -104,6 +103,7 @@ __device__ __forceinline__ void Wgmma(float (&d)[32], const uint32_t (&a)[4], ui
 #undef STILLVOX_TO_11
 #undef STILLVOX_TO_23
 #undef STILLVOX_TO_31
+#undef STILLVOX_TO_39
 #undef STILLVOX_TO_47
 
 }  // namespace stillvox::kernels::gpu

@@ -79,7 +79,8 @@ class Halo {
     const int gap = (width - kHalo) * kIn;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const __half* address = source + int64_t{gap} * static_cast<int>(line_of(i)) + i * kStride * kIn;
+      const __half* address =
+          source + int64_t{gap} * static_cast<int>(line_of(i)) + i * kStride * kIn;
       pieces_[i] = LoadPiece<kChannels>(address, live_ >> i & 1);
     }
   }
@@ -143,7 +144,9 @@ class Planes {
 
  public:
   __device__ __forceinline__ Planes(const ConvolutionProblem& problem, int slice, char* residuals)
-      : problem_(problem), slice_(slice), slots_(reinterpret_cast<Piece<kStored>*>(residuals) + threadIdx.x % gpu::kWarpgroup) {
+      : problem_(problem),
+        slice_(slice),
+        slots_(reinterpret_cast<Piece<kStored>*>(residuals) + threadIdx.x % gpu::kWarpgroup) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       bias_[c] = problem.bias == nullptr ? 0 : problem.bias[kSingle ? 0 : channel() + c];
@@ -272,7 +275,7 @@ __device__ __forceinline__ void MultiplyPlane(float (&sums)[3 * kSlice / 2], con
 #endif  // __CUDA_ARCH_FEAT_SM90_ALL
 
 template <int kIn, int kSlice>
-__global__ void __launch_bounds__(kWarpgroups * gpu::kWarpgroup, 1)
+__global__ void __launch_bounds__(kWarpgroups* gpu::kWarpgroup, 1)
     CubeKernel(const __grid_constant__ ConvolutionProblem problem, int slices) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Layout = CubeLayout<kIn, kSlice>;
@@ -284,8 +287,7 @@ __global__ void __launch_bounds__(kWarpgroups * gpu::kWarpgroup, 1)
 
   StartWeightCopy(weights, static_cast<const char*>(problem.weight) + slice * Layout::kWeightBytes,
                   Layout::kWeightBytes);
-  Share share(problem, blockIdx.x / slices * kWarpgroups + group,
-              gridDim.x / slices * kWarpgroups);
+  Share share(problem, blockIdx.x / slices * kWarpgroups + group, gridDim.x / slices * kWarpgroups);
   Halo<kIn, kSlice> halo(problem);
   Planes<kSlice> planes(problem, slice, stage + Layout::kResidualStart);
   FinishWeightCopy();
@@ -339,8 +341,8 @@ void LaunchCube(const ConvolutionProblem& problem, cudaStream_t stream) {
   const int slices = CeilDiv(problem.shape.out, kSlice);
   const int teams = std::max(gpu::DeviceAttribute(cudaDevAttrMultiProcessorCount) / slices, 1);
   gpu::Launch(CubeKernel<kIn, kSlice>,
-              {dim3(teams * slices), kWarpgroups * gpu::kWarpgroup, Layout::kSharedBytes},
-              stream, problem, slices);
+              {dim3(teams * slices), kWarpgroups * gpu::kWarpgroup, Layout::kSharedBytes}, stream,
+              problem, slices);
 }
 
 }  // namespace

@@ -122,7 +122,7 @@ class Reader {
   std::vector<Block> ReadBlocks(const std::string& prefix, const UNetLevel& level) {
     const auto width = static_cast<int>(level.channels);
     std::vector<Block> blocks(level.blocks);
-    for (int index = 0; Block & block : blocks) {
+    for (int index = 0; Block& block : blocks) {
       const std::string name = prefix + std::to_string(index++);
       block.first = ReadLayer(name + ".conv1", {Kind::kCube, width, width}, name + ".norm1");
       block.second = ReadLayer(name + ".conv2", {Kind::kCube, width, width}, name + ".norm2");

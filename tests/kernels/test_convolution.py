@@ -85,7 +85,7 @@ class Case:
         t = {}
         if self.brick:
             t["bricks"] = torch.rand(self.items, *(-(-n // self.brick) for n in self.extent)) < 0.6
-            live = enlarge(t["bricks"], self.brick)[:, *map(slice, self.extent)]
+            live = enlarge(t["bricks"], self.brick)[tuple(map(slice, live.shape))]
         t["live_in"] = enlarge(live, 2 if self.kind == "down" else 1)
         t["live_out"] = enlarge(live, 2 if self.kind == "up" else 1)
 
