@@ -42,8 +42,9 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--job", flags.jobs,
                  "A kind of job; repeat it for a mix. SHAPE is N, XxYxZ or XxYxZxFRAMES. Keys: "
                  "priority=low|normal|urgent, type=int16|uint16|float16|float32|complex64, "
-                 "sigma=given|estimated, model=NAME, weight=W, clients=N or rate=R for senders of "
-                 "its own, slow=BYTES_PER_SECOND, cancel=FRACTION, expire=FRACTION")
+                 "sigma=given|estimated, model=NAME, image=FILE, mask=auto|FILE, weight=W, "
+                 "clients=N or rate=R for senders of its own, "
+                 "slow=BYTES_PER_SECOND, cancel=FRACTION, expire=FRACTION")
       ->type_name("SHAPE[,KEY=VALUE]")
       ->capture_default_str();
   Plan& plan = flags.plan;
@@ -92,7 +93,9 @@ absl::Status Run(const Flags& flags) {
   std::deque<Workload> workloads;
   for (const std::string& text : flags.jobs) {
     ABSL_ASSIGN_OR_RETURN(JobKind kind, ParseJobKind(text));
-    workloads.emplace_back(std::move(kind), flags.inputs, flags.runner.seed + workloads.size());
+    ABSL_ASSIGN_OR_RETURN(JobFiles files, ReadJobFiles(kind));
+    workloads.emplace_back(std::move(kind), flags.inputs, flags.runner.seed + workloads.size(),
+                           std::move(files));
   }
   const auto has_senders = [](const Workload& w) { return w.kind().clients + w.kind().rate > 0; };
   if (flags.p99_target && std::ranges::all_of(workloads, has_senders)) {

@@ -1,16 +1,17 @@
 #include "client/load/workload.h"
 
-#include <xxhash.h>
-
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
+#include "proto/checksum.h"
 
 namespace stillvox::load {
 namespace {
@@ -56,6 +57,15 @@ absl::Status ParseField(std::string_view key, std::string_view value, JobKind& k
     kind.model = value;
     return absl::OkStatus();
   }
+  if (key == "image") {
+    kind.image_file = value;
+    return Expect(!value.empty(), "a file");
+  }
+  if (key == "mask") {
+    kind.automatic_mask = value == "auto";
+    kind.mask_file = kind.automatic_mask ? "" : value;
+    return Expect(!value.empty(), "auto or a file");
+  }
   if (key == "sigma") {
     kind.sigma_given = value == "given";
     return Expect(kind.sigma_given || value == "estimated", "given or estimated");
@@ -75,8 +85,8 @@ absl::Status ParseField(std::string_view key, std::string_view value, JobKind& k
                   "int16, uint16, float16, float32 or complex64");
   }
   return Expect(false,
-                "one of priority, type, sigma, model, weight, clients, rate, slow, cancel "
-                "and expire");
+                "one of priority, type, sigma, model, image, mask, weight, clients, rate, "
+                "slow, cancel and expire");
 }
 
 template <typename T>
@@ -119,6 +129,22 @@ std::vector<std::byte> Phantom(const JobKind& kind, std::mt19937_64& generator) 
   return image;
 }
 
+absl::StatusOr<std::vector<std::byte>> ReadExactly(const std::string& path, size_t size) {
+  if (path.empty()) return std::vector<std::byte>();
+  std::error_code error;
+  const uintmax_t found = std::filesystem::file_size(path, error);
+  if (!error && found != size) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(path, " has ", found, " bytes, but the job's shape needs ", size));
+  }
+  std::vector<std::byte> bytes(error ? 0 : size);
+  if (error ||
+      !std::ifstream(path, std::ios::binary).read(reinterpret_cast<char*>(bytes.data()), size)) {
+    return absl::InvalidArgumentError(absl::StrCat("cannot read ", path));
+  }
+  return bytes;
+}
+
 }  // namespace
 
 absl::StatusOr<JobKind> ParseJobKind(std::string_view text) {
@@ -145,7 +171,21 @@ absl::StatusOr<JobKind> ParseJobKind(std::string_view text) {
   return kind;
 }
 
-Workload::Workload(JobKind kind, int inputs, uint64_t seed) : kind_(std::move(kind)) {
+absl::StatusOr<JobFiles> ReadJobFiles(const JobKind& kind) {
+  const client::Shape& shape = kind.shape;
+  JobFiles files;
+  ABSL_ASSIGN_OR_RETURN(files.image,
+                        ReadExactly(kind.image_file, *client::ByteCount(shape, kind.type)));
+  ABSL_ASSIGN_OR_RETURN(files.mask, ReadExactly(kind.mask_file, shape.x * shape.y * shape.z));
+  return files;
+}
+
+Workload::Workload(JobKind kind, int inputs, uint64_t seed, JobFiles files)
+    : kind_(std::move(kind)), mask_(std::move(files.mask)) {
+  if (!files.image.empty()) {
+    images_.push_back(std::move(files.image));
+    return;
+  }
   std::mt19937_64 generator(seed);
   for (int i = 0; i < inputs; ++i) images_.push_back(Phantom(kind_, generator));
 }
@@ -155,14 +195,17 @@ int64_t Workload::voxels() const { return images_[0].size() / client::SizeOf(kin
 client::Job Workload::MakeJob(int input) const {
   client::Job job{.image = {kind_.shape, kind_.type, images_[input]},
                   .model = kind_.model,
+                  .mask = {reinterpret_cast<const uint8_t*>(mask_.data()), mask_.size()},
+                  .automatic_mask = kind_.automatic_mask,
                   .priority = kind_.priority};
   if (kind_.sigma_given) job.sigma = kSigma;
   return job;
 }
 
 bool Workload::Verify(int input, const client::Result& result) {
-  const std::span<const std::byte> bytes = result.outputs[0].bytes;
-  const uint64_t checksum = XXH3_64bits(bytes.data(), bytes.size());
+  Checksum hash;
+  hash.Add(result.outputs[0].bytes);
+  const uint64_t checksum = hash.value();
   const std::lock_guard lock(mutex_);
   return checksums_.try_emplace({input, result.model_version}, checksum).first->second == checksum;
 }

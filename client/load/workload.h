@@ -24,6 +24,10 @@ struct JobKind {
   client::Priority priority = client::Priority::kNormal;
   std::string model;
   bool sigma_given = false;
+  // Files of bare voxels. Without `image_file` the images are phantoms.
+  std::string image_file;
+  std::string mask_file;
+  bool automatic_mask = false;
   double weight = 1;
   // With either, this kind has its own senders instead of a share of the common ones.
   int clients = 0;
@@ -36,10 +40,18 @@ struct JobKind {
 // Reads such as "256x256x180,priority=urgent,rate=5".
 absl::StatusOr<JobKind> ParseJobKind(std::string_view text);
 
-// A few different noisy phantoms of one kind, and the right answer to each. Thread-safe.
+// The bytes of a kind's files; empty where it names none.
+struct JobFiles {
+  std::vector<std::byte> image;
+  std::vector<std::byte> mask;
+};
+
+absl::StatusOr<JobFiles> ReadJobFiles(const JobKind& kind);
+
+// One image, or a few different noisy phantoms, and the right answer to each. Thread-safe.
 class Workload {
  public:
-  Workload(JobKind kind, int inputs, uint64_t seed);
+  Workload(JobKind kind, int inputs, uint64_t seed, JobFiles files = {});
 
   const JobKind& kind() const { return kind_; }
   int inputs() const { return static_cast<int>(images_.size()); }
@@ -54,6 +66,7 @@ class Workload {
  private:
   const JobKind kind_;
   std::vector<std::vector<std::byte>> images_;
+  const std::vector<std::byte> mask_;
   std::mutex mutex_;
   std::map<std::pair<int, uint32_t>, uint64_t> checksums_;
 };

@@ -1,9 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <fstream>
 #include <numeric>
 
 #include "client/load/rate_search.h"
+#include "tests/support/temp_folder.h"
 
 namespace stillvox::load {
 namespace {
@@ -27,6 +30,22 @@ TEST(SummaryTest, RefusalsCountAgainstTheTargetAndCancellationsDoNot) {
   EXPECT_EQ(Summarize({}, samples, workloads).strict_p99, 500);
   samples.push_back({.outcome = Outcome::kRefused});
   EXPECT_EQ(Summarize({}, samples, workloads).strict_p99, INFINITY);
+}
+
+TEST(WorkloadTest, SendsTheImageAndTheMaskOfItsFiles) {
+  const testing::TempFolder folder;
+  const std::string image = folder.path() / "image";
+  const std::string mask = folder.path() / "mask";
+  std::ofstream(image) << "abcdefgh";
+  std::ofstream(mask) << "xy";
+  const JobKind kind = *ParseJobKind("2x1x1x2,type=int16,image=" + image + ",mask=" + mask);
+  const Workload workload(kind, 3, 1, *ReadJobFiles(kind));
+  const client::Job job = workload.MakeJob(0);
+  EXPECT_EQ(workload.inputs(), 1);
+  EXPECT_TRUE(std::ranges::equal(job.image.bytes, std::as_bytes(std::span("abcdefgh", 8))));
+  EXPECT_TRUE(std::ranges::equal(job.mask, std::string_view("xy")));
+  EXPECT_FALSE(job.automatic_mask);
+  EXPECT_TRUE(Workload(*ParseJobKind("2,mask=auto"), 1, 1).MakeJob(0).automatic_mask);
 }
 
 TEST(RateSearchTest, FindsTheKneeFromAboveAndBelow) {
