@@ -1,12 +1,15 @@
 #include "server/network/layers.h"
 
-#include <ATen/ops/avg_pool3d.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/conv_transpose3d.h>
 #include <ATen/ops/cudnn_convolution.h>
+#include <ATen/ops/cudnn_convolution_transpose.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/linear.h>
 #include <ATen/ops/mkldnn_convolution.h>
+#include <ATen/ops/stack.h>
 
 #include <array>
 #include <cstring>
@@ -28,6 +31,17 @@ at::Tensor ItemByItem(const at::Tensor& x, const Function& function) {
     item = function(item);
   }
   return at::cat(results);
+}
+
+// cuDNN computes a few input channels at a hundredth of its rate, so their windows become the rows
+// of a matrix product. Unused taps make a row 3x4x4 voxels, which is whole vectors of 16 bytes.
+constexpr int64_t kMostUnfoldedChannels = 2;
+
+at::Tensor ConvolveUnfolded(const at::Tensor& item, const at::Tensor& weight) {
+  const at::Tensor padded = at::constant_pad_nd(item, {1, 2, 1, 2, 1, 1});
+  const at::Tensor windows = padded.unfold(2, 3, 1).unfold(3, 4, 1).unfold(4, 4, 1).movedim(1, -1);
+  const at::Tensor rows = at::constant_pad_nd(weight, {0, 1, 0, 1}).movedim(1, -1).flatten(1);
+  return at::linear(windows.flatten(4), rows).movedim(-1, 1);
 }
 
 }  // namespace
@@ -68,11 +82,36 @@ at::Tensor Convolution::operator()(const at::Tensor& x) const {
   const std::vector<int64_t> stride(3, shape_.stride);
   const std::array<int64_t, 3> dilation = {1, 1, 1};
   return ItemByItem(x, [&](const at::Tensor& item) {
+    if (shape_.in <= kMostUnfoldedChannels && shape_.kernel == 3 && shape_.stride == 1) {
+      return ConvolveUnfolded(item, weight_);
+    }
     // Named directly: at::conv3d sends some CPU shapes through a buffer 27 times the input.
     if (item.is_cpu())
       return at::mkldnn_convolution(item, weight_, {}, padding, stride, dilation, 1);
     return at::cudnn_convolution(item, weight_, padding, stride, dilation, 1, /*benchmark=*/false,
                                  /*deterministic=*/true, /*allow_tf32=*/true);
+  });
+}
+
+DoublingConvolution::DoublingConvolution(Weights& weights, const std::string& name, int64_t in,
+                                         int64_t out, at::ScalarType type) {
+  at::Tensor weight = weights.Take(name + ".weight", {out, 27 * in}).view({out, 3, 3, 3, in});
+  // Along each axis a coarse voxel reaches its own two fine ones with two taps each, and the one
+  // before and the one after with one.
+  for (const int64_t axis : {1, 2, 3}) {
+    const std::vector<at::Tensor> taps = weight.unbind(axis);
+    weight = at::stack({taps[2], taps[1] + taps[2], taps[0] + taps[1], taps[0]}, axis);
+  }
+  weight_ = weight.to(type).transpose(0, 4).contiguous().movedim(-1, 1);
+}
+
+at::Tensor DoublingConvolution::operator()(const at::Tensor& x) const {
+  return ItemByItem(x, [&](const at::Tensor& item) {
+    if (item.is_cpu()) return at::conv_transpose3d(item, weight_, {}, /*stride=*/2, /*padding=*/1);
+    return at::cudnn_convolution_transpose(item, weight_, /*padding=*/{1, 1, 1},
+                                           /*output_padding=*/{0, 0, 0}, /*stride=*/{2, 2, 2},
+                                           /*dilation=*/{1, 1, 1}, 1, /*benchmark=*/false,
+                                           /*deterministic=*/true, /*allow_tf32=*/true);
   });
 }
 
@@ -97,12 +136,6 @@ at::Tensor Norm::operator()(const at::Tensor& x, const at::Tensor& modulation,
   const auto halves = modulation.defined() ? modulation.chunk(2, 1) : std::vector<at::Tensor>(2);
   return std::get<0>(
       ops::GroupNormSilu(x, groups_, weight_, bias_, halves[0], halves[1], 1e-5, silu_, {}, mask));
-}
-
-at::Tensor BoxMean(const at::Tensor& x, int64_t side) {
-  // Pooling refuses a volume thinner than its window, however much it is told to pad.
-  const at::Tensor padded = at::constant_pad_nd(x, std::vector<int64_t>(6, side / 2));
-  return at::avg_pool3d(padded, side, 1);
 }
 
 }  // namespace stillvox

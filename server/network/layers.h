@@ -56,6 +56,20 @@ class Convolution {
   at::Tensor weight_;
 };
 
+// Doubles a volume by repeating its voxels, then convolves it as Convolution does at kernel 3.
+// A fine voxel meets only 2x2x2 coarse ones, so this takes 8/27 of the arithmetic.
+class DoublingConvolution {
+ public:
+  DoublingConvolution(Weights& weights, const std::string& name, int64_t in, int64_t out,
+                      at::ScalarType type);
+
+  at::Tensor operator()(const at::Tensor& x) const;
+
+ private:
+  // Of the same operation as a transposed convolution, with kernel 4 and stride 2.
+  at::Tensor weight_;
+};
+
 class Linear {
  public:
   Linear(Weights& weights, const std::string& name, int64_t in, int64_t out, at::ScalarType type);
@@ -83,9 +97,6 @@ class Norm {
   at::Tensor weight_;
   at::Tensor bias_;
 };
-
-// The mean over a cube of odd side around each voxel, with zeros outside the volume.
-at::Tensor BoxMean(const at::Tensor& x, int64_t side);
 
 }  // namespace stillvox
 
