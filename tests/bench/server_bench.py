@@ -1,6 +1,6 @@
 """Measures a server of its own with stillvox-load, and exits with 1 if a bar is missed.
 
-    scripts/python tests/bench/server_bench.py speed urgent overload restart soak
+    scripts/python tests/bench/server_bench.py urgent overload restart soak
 
 With --simulate the backend is a fake that sleeps, which leaves the serving path by itself.
 """
@@ -31,29 +31,6 @@ def verdict(text, holds):
 def latency(figures):
     times = figures["latency_ms"]
     return f"p50 {times['p50']:.1f} ms, p99 {times['p99']:.1f} ms over {figures['ok']} jobs"
-
-
-def speed(start, options):
-    """One large job at a time; then many small ones, with and without batching."""
-
-    def measure(server, side, clients):
-        flags = ["--job", side, "--clients", clients, "--duration", options.seconds or 5]
-        return run_load(BIN, server.address, *flags)["all"]
-
-    with start() as server:
-        large, eight, small = (
-            measure(server, 256, 1),
-            measure(server, 256, 8),
-            measure(server, 64, 64),
-        )
-    with start("--max-batch-tiles", 1) as server:
-        single = measure(server, 64, 64)
-    stages = ", ".join(f"{name} {t['p50']:.1f}" for name, t in large["server_ms"].items())
-    print(f"       8 clients of 256^3: {eight['jobs_per_second']:.1f} jobs/s")
-    print(f"       64 clients of 64^3: {small['jobs_per_second']:.0f} jobs/s, {latency(small)}")
-    print(f"       the same without batching: {single['jobs_per_second']:.0f} jobs/s")
-    text = f"one 256^3 job: {latency(large)}; on the server, ms: {stages}"
-    return verdict(text, large["latency_ms"]["p50"] <= 300)
 
 
 def urgent(start, options):
@@ -141,7 +118,7 @@ def soak(start, options):
 
 
 def main():
-    scenarios = {s.__name__: s for s in [speed, urgent, overload, restart, soak]}
+    scenarios = {s.__name__: s for s in [urgent, overload, restart, soak]}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("scenarios", nargs="+", choices=scenarios)
     parser.add_argument("--device", default="auto")

@@ -1,0 +1,127 @@
+"""Measures every speed figure beside its peer, and exits with 1 unless each bar holds.
+
+    scripts/python tests/bench/speed [ROW...] [--json FILE]
+
+It first starts its servers and compiles its peers, all at once, and then measures a row at a time.
+"""
+
+import argparse
+import inspect
+import json
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+from parts import PARTS
+from rows import ROWS, Unavailable
+from setting import BUILD, ROOT, Setting
+from table import HEADING
+from worker import Worker
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="speed", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"by default {', '.join(ROWS)}")
+    parser.add_argument("--json", type=Path, default=BUILD / "speed.json", metavar="FILE")
+    parser.add_argument("--device", choices=["cuda:0", "cpu"], default="cuda:0")
+    parser.add_argument("--seconds", type=float, default=2, help="the length of a measurement")
+    parser.add_argument(
+        "--side",
+        type=int,
+        choices=[16, 32, 64, 128, 256],
+        default=256,
+        help="below 256 is a rehearsal",
+    )
+    parser.add_argument("--profile", action="store_true", help="add each kernel's time to the JSON")
+    parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure once this exists")
+    parser.add_argument("--ants-python", type=Path, default=ROOT / ".env-peers/bin/python")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.rows) - set(ROWS):
+        parser.error(f"there is no row {min(unknown)}; choose from {', '.join(ROWS)}")
+    return arguments
+
+
+def prepare(names, setting, stack):
+    """Starts the parts together. One that fails is replaced by its error."""
+    parts = {}
+    for name in filter(names.__contains__, PARTS):
+        parts[name] = PARTS[name](setting)
+        if hasattr(parts[name], "close"):
+            stack.callback(parts[name].close)
+    for name, part in parts.items():
+        if not hasattr(part, "wait_until_ready"):
+            continue
+        try:
+            part.wait_until_ready()
+        except Exception as error:
+            parts[name] = error
+    return parts
+
+
+def measure(row, given):
+    """Prints the row's lines as they come, and returns its entry in the report."""
+    start, entry = time.monotonic(), {"lines": []}
+    try:
+        arguments = [given[name] for name in inspect.signature(row).parameters]
+        for argument in arguments:
+            if isinstance(argument, Exception):
+                raise argument
+        for line in row(*arguments):
+            print(line, flush=True)
+            entry["lines"].append(line.json())
+    except Unavailable as reason:
+        print(f"{row.__name__}: not measured: {reason}", flush=True)
+        entry["unavailable"] = str(reason)
+    except Exception:
+        entry["error"] = traceback.format_exc()
+        print(f"{row.__name__}: FAILED\n{entry['error']}", flush=True)
+    return entry | {"seconds": time.monotonic() - start}
+
+
+def main():
+    arguments = parse_arguments()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    rows = {name: row for name, row in ROWS.items() if name in (arguments.rows or ROWS)}
+    needed = {name for row in rows.values() for name in inspect.signature(row).parameters}
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stillvox-")))
+        setting = Setting(
+            arguments.device, arguments.side, arguments.seconds, scratch, arguments.ants_python
+        )
+        parts = prepare(needed | {"card"}, setting, stack)
+        if isinstance(parts["card"], Exception):
+            sys.exit(f"error: cannot use {setting.device}: {parts['card']}")
+        print("Everything is ready.", file=sys.stderr, flush=True)
+        while arguments.wait_for and not arguments.wait_for.exists():
+            time.sleep(0.05)
+
+        facts = parts["card"].describe()
+        rate = facts["matrix_tflops"]
+        print(
+            f"{facts['card']}, torch {facts['torch']}"
+            + (f", matrix rate {rate:.0f} TFLOP/s" if rate else "")
+        )
+        if setting.device == "cpu":
+            print("Nothing is compiled on the CPU, so every row but `cpu` is a rehearsal.")
+        print(HEADING)
+        report = facts | {"side": setting.side, "rows": {}}
+        for name, row in rows.items():
+            report["rows"][name] = measure(row, parts | {"setting": setting, "facts": facts})
+            arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+        for name in "unet", "diffusion_unet":
+            if arguments.profile and isinstance(parts.get(name), Worker):
+                report.setdefault("kernel_ms", {})[name] = parts[name].profile()
+                arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    entries = report["rows"].values()
+    missed = any(line["holds"] is False for entry in entries for line in entry["lines"])
+    return int(missed or any("error" in entry for entry in entries))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

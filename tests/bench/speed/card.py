@@ -1,0 +1,66 @@
+"""The measurements on the device that need nothing compiled."""
+
+import math
+import sys
+
+import torch
+from default_network import random_inputs
+from device import masked_tiles, median_ms, served, tiles
+from setting import MODEL, ROOT
+from torch.nn import functional
+
+from stillvox_models.denoiser import Denoiser
+from stillvox_models.unet import BRICK
+
+sys.path.append(str(ROOT / "tests/bench/kernels"))
+
+
+class Card:
+    def __init__(self, setting):
+        self.setting = setting
+        self.network = served(MODEL, setting.device)
+
+    def describe(self):
+        """The matrix rate is that of a burst of float16 products, before the card throttles."""
+        device = self.setting.device
+        if device == "cpu":
+            return {"card": "cpu", "torch": torch.__version__, "matrix_tflops": None}
+        side, products = 8192, 8
+        a, b = torch.randn(2, side, side, device=device, dtype=torch.float16)
+        milliseconds = median_ms(lambda: [a @ b.T for _ in range(products)], 0) / products
+        rate = 2 * side**3 / milliseconds / 1e9
+        name = torch.cuda.get_device_name(device)
+        return {"card": name, "torch": torch.__version__, "matrix_tflops": rate}
+
+    def convolution_us(self):
+        import convolution
+
+        return convolution.times_us()
+
+    def computed_voxels(self, extent):
+        return sum(map(math.prod, tiles(MODEL, extent)))
+
+    def network_ms(self, mask=1):
+        """The network's time on the live bricks of the large volume."""
+        setting, inputs = self.setting, []
+        mask = torch.as_tensor(mask, dtype=torch.uint8).expand(setting.cube).contiguous()
+        for extent, bricks in masked_tiles(MODEL, mask):
+            features, conditions = random_inputs(extent, setting.device)
+            if len(bricks):
+                grid = bricks.view(1, 1, *(-(-length // BRICK) for length in extent)).to(features)
+                features *= functional.interpolate(grid, scale_factor=BRICK)[
+                    (..., *map(slice, extent))
+                ]
+            inputs.append((features, conditions, bricks))
+        return median_ms(lambda: [self.network(*tile) for tile in inputs], setting.seconds / 3)
+
+    @torch.no_grad()
+    def float32_result(self, noisy, sigma, rician):
+        """What the trained module makes of one tile, with no TF32. `sigma` may be None."""
+        model = Denoiser.load(MODEL).to(self.setting.device)
+        image = torch.as_tensor(noisy, device=self.setting.device)[None, None]
+        live, kind = torch.ones_like(image), image.new_full((1,) * 5, rician)
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            level = model.estimate_sigma(image, live, kind) if sigma is None else sigma * live
+            result = model(image, live, kind, level)[0, 0]
+        return (result.clamp_min(0) if rician else result).cpu().numpy()

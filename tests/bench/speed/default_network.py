@@ -1,0 +1,76 @@
+"""The default model's UNet beside torch.compile, on the tiles of the large volume."""
+
+import copy
+import math
+
+import torch
+from device import check_agreement, compiled, compute_type, kernel_ms, median_ms, served, tiles
+from peers import stock_unet
+from setting import MODEL
+
+from stillvox_models.denoiser import Denoiser
+from stillvox_models.unet import CONDITIONS, FEATURES
+
+
+def random_inputs(extent, device):
+    dtype = compute_type(device)
+    features = torch.randn(1, *extent, FEATURES, device=device, dtype=dtype).movedim(-1, 1)
+    return features, torch.rand(1, CONDITIONS, device=device)
+
+
+def operations_per_voxel(model):
+    """Two for each weight that a voxel meets, and for each key in its window. No padding counts."""
+    total = 0
+    for name, weight in model.unet.named_parameters():
+        words = name.split(".")
+        level = int(words[1]) + (words[2] in ("down", "up")) if words[0] == "levels" else 0
+        if weight.dim() == 2 and words[-2] not in ("embed", "modulation"):
+            total += 2 * weight.numel() / 8**level
+        elif words[-2:] == ["attention", "bias"]:
+            spec = model.manifest["unet"]
+            total += 4 * spec["window"] ** 3 * spec["levels"][level]["channels"] / 8**level
+    return total
+
+
+def without_attention(model):
+    manifest = copy.deepcopy(model.manifest)
+    for level in manifest["unet"]["levels"]:
+        level["heads"] = 0
+    plain = Denoiser(manifest)
+    plain.load_state_dict({k: v for k, v in model.state_dict().items() if ".attention." not in k})
+    return plain
+
+
+class Comparison:
+    @torch.no_grad()
+    def __init__(self, setting, attention):
+        model, folder = Denoiser.load(MODEL), MODEL
+        if not attention:
+            model, folder = without_attention(model), setting.scratch / "without-attention"
+            model.save(folder)
+        extents = tiles(folder, setting.cube)
+        self.seconds = setting.seconds
+        self.operations = operations_per_voxel(model) * sum(map(math.prod, extents))
+        self.inputs = [random_inputs(extent, setting.device) for extent in extents]
+        self.ours = served(folder, setting.device)
+        stock = stock_unet(model.unet.to(setting.device), extents, compute_type(setting.device))
+        self.peer = compiled(stock, setting.device)
+        self.error = max(
+            check_agreement(self.ours(*tile), self.peer(*tile)) for tile in self.inputs
+        )
+        torch.cuda.empty_cache()
+
+    def _volume(self, network):
+        return lambda: [network(*tile) for tile in self.inputs]
+
+    def measure(self):
+        return {
+            "ours_ms": median_ms(self._volume(self.ours), self.seconds / 2),
+            "peer_ms": median_ms(self._volume(self.peer), self.seconds / 2),
+            "operations": self.operations,
+            "tiles": [tuple(features.shape[2:]) for features, _ in self.inputs],
+            "difference": self.error,
+        }
+
+    def profile(self):
+        return {name: kernel_ms(self._volume(getattr(self, name))) for name in ("ours", "peer")}

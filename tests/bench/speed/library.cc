@@ -1,0 +1,103 @@
+// The server's networks and tile plan as torch.ops.stillvox_bench.*, so that the benchmark can time
+// them in one process with their peers.
+#include <ATen/ops/tensor.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/library.h>
+
+#include <fstream>
+#include <memory>
+#include <sstream>
+#include <string>
+#include <tuple>
+#include <utility>
+#include <vector>
+
+#include "server/network/diffusion_unet.h"
+#include "server/network/unet.h"
+#include "server/volume/bricks.h"
+#include "server/volume/tile_plan.h"
+
+namespace stillvox {
+namespace {
+
+template <typename T>
+T Checked(absl::StatusOr<T> result) {
+  TORCH_CHECK(result.ok(), result.status().message());
+  return *std::move(result);
+}
+
+std::string ReadFile(const std::string& path) {
+  std::ostringstream bytes;
+  TORCH_CHECK(bytes << std::ifstream(path, std::ios::binary).rdbuf(), "cannot read ", path);
+  return std::move(bytes).str();
+}
+
+Manifest ReadManifest(const std::string& folder) {
+  return Checked(ParseManifest(ReadFile(folder + "/manifest.json")));
+}
+
+// Never destroyed, since CUDA may be gone before static objects are.
+std::vector<Network>& Loaded() {
+  static auto& networks = *new std::vector<Network>();
+  return networks;
+}
+
+// Its inputs are the features, the conditions and, optionally, the bricks as bytes on the host.
+Network NewUNet(StoredTensors tensors, const Manifest& manifest, at::Device device) {
+  Weights weights(std::move(tensors), device);
+  const auto unet = std::make_shared<const UNet>(weights, manifest.unet);
+  return [unet](const std::vector<at::Tensor>& inputs) {
+    std::span<const uint8_t> bricks;
+    if (inputs.size() > 2)
+      bricks = std::span(inputs[2].const_data_ptr<uint8_t>(), inputs[2].numel());
+    return std::vector{(*unet)(inputs.at(0), inputs.at(1), bricks)};
+  };
+}
+
+// Returns the number that Run takes.
+int64_t Load(const std::string& folder, at::Device device) {
+  const c10::InferenceMode inference;
+  const Manifest manifest = ReadManifest(folder);
+  const std::string bytes = ReadFile(folder + "/weights.safetensors");
+  const auto make =
+      manifest.architecture == Architecture::kDiffusionUNet ? NewDiffusionUNet : NewUNet;
+  Loaded().push_back(make(Checked(ParseSafetensors(bytes)), manifest, device));
+  return std::ssize(Loaded()) - 1;
+}
+
+at::Tensor Run(int64_t network, const std::vector<at::Tensor>& inputs) {
+  const c10::InferenceMode inference;
+  return Loaded().at(network)(inputs)[0];
+}
+
+// What the network is given of a volume whose mask is contiguous bytes (z, y, x): each tile's
+// padded z, y and x, and its bricks, which are empty if all are live.
+std::tuple<std::vector<std::vector<int64_t>>, std::vector<at::Tensor>> Tiles(
+    const std::string& folder, const at::Tensor& mask) {
+  const TileRule rule = ReadManifest(folder).info.tiling;
+  const auto padded = [m = rule.multiple](int64_t length) { return (length + m - 1) / m * m; };
+  const Extent volume = {mask.size(2), mask.size(1), mask.size(0)};
+  const TilePlan plan(volume, rule);
+  std::vector<std::vector<int64_t>> extents;
+  std::vector<at::Tensor> bricks;
+  for (int64_t slab = 0; slab < plan.slabs(); ++slab) {
+    for (int64_t index = 0; index < plan.tiles_per_slab(); ++index) {
+      const LiveBricks live =
+          FindLiveBricks(mask.const_data_ptr<uint8_t>(), volume, plan.tile(slab, index));
+      const Extent& extent = live.box.extent;
+      if (extent.voxels() == 0) continue;
+      extents.push_back({padded(extent.z), padded(extent.y), padded(extent.x)});
+      bricks.push_back(at::tensor(at::ArrayRef(live.flags), at::kByte));
+    }
+  }
+  return {extents, bricks};
+}
+
+}  // namespace
+}  // namespace stillvox
+
+TORCH_LIBRARY(stillvox_bench, library) {
+  library.def("load", stillvox::Load);
+  library.def("run", stillvox::Run);
+  library.def("tiles", stillvox::Tiles);
+}

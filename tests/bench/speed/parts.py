@@ -1,0 +1,37 @@
+"""What the rows measure. Each part starts at once, and is ready when `wait_until_ready` returns."""
+
+from head import Head
+from setting import BIN
+from support.load_process import run_load
+from support.server_process import ServerProcess
+from worker import Worker
+
+
+def _server(setting, *flags):
+    return ServerProcess(BIN / "stillvox-server", "--device", setting.device, *flags, wait=False)
+
+
+PARTS = {
+    "unet": lambda setting: Worker("default_network:Comparison", setting, True),
+    "plain_unet": lambda setting: Worker("default_network:Comparison", setting, False),
+    "diffusion_unet": lambda setting: Worker("diffusion_network:Comparison", setting),
+    "python_server": lambda setting: Worker("python_server:PythonServer", setting),
+    "card": lambda setting: Worker("card:Card", setting),
+    "server": _server,
+    "unbatched_server": lambda setting: _server(setting, "--max-batch-tiles", 1),
+    "echo": lambda _: ServerProcess(BIN / "echo_server", wait=False),
+    "head": Head,
+}
+
+
+def load(setting, address, job, share=1, clients=1):
+    """The figures of a closed loop in which every result was right, for a share of the time."""
+    seconds = share * setting.seconds
+    # On the CPU, the jobs of a warm-up could outlast the measurement.
+    warmup = 0 if setting.device == "cpu" else seconds / 2
+    flags = ["--duration", seconds, "--warmup", warmup, "--clients", clients, "--inputs", 1]
+    figures = run_load(BIN, address, "--job", job, *flags)["all"]
+    if figures["refused"] or not figures["ok"]:
+        raise RuntimeError(f"{figures['ok']} jobs were timed, and {figures['refused']} refused")
+    # Each job starts as another ends, so this rate leaves out the queue's draining.
+    return figures | {"jobs_per_second": figures["ok"] / seconds}

@@ -1,0 +1,229 @@
+"""The rows, in the order of measuring. A row's parameters name the parts that it needs."""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+from parts import load
+from setting import BIN, COLIN27
+from support.load_process import run_load
+from support.server_process import ServerProcess
+from table import Line, against, faster
+
+import stillvox
+from stillvox_models.volumes import add_noise, psnr, read_scan, read_voxels
+
+ZYX = {"axes": (2, 1, 0)}
+
+
+class Unavailable(Exception):
+    """This machine cannot measure the row."""
+
+
+def _name(extent):
+    return f"{extent[0]}^3" if len(set(extent)) == 1 else "x".join(map(str, extent))
+
+
+def _median(figures):
+    return figures["latency_ms"]["p50"]
+
+
+def _peak_resident_mb(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+def _gpu_gb(server):
+    """As the driver counts, CUDA's own context included. In a container it may not tell."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listing = subprocess.check_output(query, text=True) if shutil.which(query[0]) else ""
+    if match := re.search(rf"^{server.process.pid}, (\d+)$", listing, re.MULTILINE):
+        return int(match[1]) * 2**20 / 1e9
+    samples = server.metrics().items()
+    return sum(n for name, n in samples if name.startswith("stillvox_device_memory_bytes")) / 1e9
+
+
+def sizes(setting, server):
+    """It comes first, while the server's memory is as it was at the start."""
+
+    def run(extent, count):
+        flags = ["--count", count, "--duration", 600, "--warmup", 0, "--inputs", 1]
+        figures = run_load(BIN, server.address, "--job", "x".join(map(str, extent)), *flags)["all"]
+        return _median(figures), _peak_resident_mb(server) - at_rest, _gpu_gb(server)
+
+    # Forgets the peak of loading the model.
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    at_rest, at_start = _peak_resident_mb(server), _gpu_gb(server)
+    tenth, double = setting.scaled(238, 238, 237), setting.scaled(512, 512, 512)
+    small, usual, large = run(tenth, 9), run(setting.cube, 1), run(double, 3)
+    yield Line("GPU memory at the start", at_start, "GB", at_most=12)
+    if at_start:
+        for extent, (*_, held) in (setting.cube, usual), (double, large):
+            yield against(f"  after {_name(extent)}", held, "GB", "the start", at_start, at_most=1)
+    work = f"{math.prod(double) / math.prod(tenth):.1f} times the voxels, {_name(double)}"
+    yield against(f"{work}: time", large[0], "ms", _name(tenth), small[0], at_most=11)
+    growth = max(small[1], 1)
+    yield against("  host memory above idle", large[1], "MB", _name(tenth), growth, at_most=11)
+
+
+def convolution(setting, card):
+    if setting.device == "cpu":
+        raise Unavailable("it needs a GPU")
+    ours, theirs = card.convolution_us()
+    work = "norm + convolution, 32 to 32 at 128^3"
+    yield faster(work, ours / 1000, "our norm, then cuDNN", theirs / 1000, 2, 3)
+
+
+def _network(work, part, facts):
+    found = part.measure()
+    ours, theirs = found.pop("ours_ms"), found.pop("peer_ms")
+    yield faster(work, ours, "torch.compile", theirs, 2.5, 4, **found)
+    if rate := facts["matrix_tflops"]:
+        tflops = found["operations"] / ours / 1e9
+        yield against("  its rate", tflops, "TFLOP/s", "matrix rate", rate, at_least=0.4, aim=0.6)
+
+
+def network(setting, facts, unet):
+    yield from _network(f"the network on {_name(setting.cube)}", unet, facts)
+
+
+def no_attention(facts, plain_unet):
+    yield from _network("the network with attention left out", plain_unet, facts)
+
+
+def diffusion(setting, diffusion_unet):
+    found = diffusion_unet.measure()
+    widths = "-".join(map(str, setting.scaled(128, 256, 512)))
+    work, ours = f"a {widths} UNet on 3x{_name(setting.scaled(64))}", found["ours"]
+    yield faster(work, ours, "eager autocast", found["eager"], 2, 3)
+    difference = found["difference"]
+    yield faster(work, ours, "torch.compile", found["compiled"], 1.2, 1.5, difference=difference)
+
+
+def mask(setting, head, card, server):
+    whole, masked = card.network_ms(), card.network_ms(head.mask)
+    work = f"a head with {head.mask.mean():.0%} foreground, masked: network"
+    yield faster(work, masked, "unmasked", whole, 1.6, 2.2)
+    whole, masked = (load(setting, server.address, job, 0.5) for job in (head.job, head.masked_job))
+    yield faster("  job", _median(masked), "unmasked", _median(whole), 1.6, 2.2, load=masked)
+    with stillvox.Client(server.address) as client:
+        whole, masked = (
+            head.psnr_inside(client.denoise(head.noisy, **ZYX, **options))
+            for options in ({}, {"mask": head.mask})
+        )
+    yield Line("  PSNR inside the mask", masked, "dB", "unmasked", whole)
+    yield Line("  lost there", whole - masked, "dB", at_most=0.1)
+
+
+def job(setting, server, echo):
+    ours, floor = (load(setting, part.address, setting.side) for part in (server, echo))
+    work = f"one {_name(setting.cube)} job"
+    yield Line(work, _median(ours), "ms", at_most=150, details={"load": ours, "echo": floor})
+    yield against(work, _median(ours), "ms", "bare echo", _median(floor), at_most=1.5, aim=1.1)
+
+
+def eight_clients(setting, server, echo, card, python_server):
+    ours, echoes, python = (
+        load(setting, address, setting.side, share, clients=8)
+        for address, share in [
+            (server.address, 1.5),
+            (echo.address, 1),
+            (python_server.listen(), 2),
+        ]
+    )
+    limits = {"the network's own rate": 1000 / card.network_ms()}
+    limits["eight bare echoes"] = echoes["jobs_per_second"]
+    lower = min(limits, key=limits.get)
+    work, rate = f"eight clients of {_name(setting.cube)}", ours["jobs_per_second"]
+    details = {"load": ours, "limits": limits}
+    yield against(
+        work, rate, "jobs/s", lower, limits[lower], at_least=0.85, aim=0.95, details=details
+    )
+    peer = "grpcio around torch.compile"
+    yield against(work, rate, "jobs/s", peer, python["jobs_per_second"], at_least=3)
+
+
+def small_jobs(setting, server, unbatched_server):
+    (side,) = setting.scaled(64)
+    ours, single = (
+        load(setting, part.address, side, clients=64) for part in (server, unbatched_server)
+    )
+    figures = ours["jobs_per_second"], "jobs/s", "batching off", single["jobs_per_second"]
+    yield Line(f"64 clients of {side}^3", *figures, at_least=1000, aim=2000, details={"load": ours})
+
+
+def overlap(card):
+    for extent in (256, 256, 256), (181, 217, 181), (320, 320, 36):
+        share = card.computed_voxels(extent[::-1]) / math.prod(extent)
+        yield Line(f"voxels computed over asked, {_name(extent)}", share, "", at_most=1.3, aim=1.15)
+
+
+def precision(setting, card, server):
+    """On the middle of Colin27, cut to one tile so that only the arithmetic differs."""
+    colin = read_scan(COLIN27)
+    sides = zip(colin.shape, setting.scaled(64, 192, 128), strict=True)
+    clean = colin[tuple(slice((n - side) // 2, (n + side) // 2) for n, side in sides)]
+    scores = []
+    with stillvox.Client(server.address) as client:
+        for level, sigma, rician in (0.02, 0.02, False), (0.15, 0.15, False), (0.05, None, True):
+            noisy, noise = add_noise(clean, level, rician), "rician" if rician else "gaussian"
+            ours = client.denoise(noisy, sigma=sigma, noise=noise, **ZYX)
+            scores.append(
+                [psnr(x, clean) for x in (ours, card.float32_result(noisy, sigma, rician))]
+            )
+    worst = max(abs(ours - theirs) for ours, theirs in scores)
+    work = "PSNR's distance from float32's, worst of 3"
+    yield Line(work, worst, "dB", at_most=0.02, details={"scores": scores})
+
+
+_TIME_ANTS = """
+import sys, time, ants, numpy
+image = ants.from_numpy(numpy.load(sys.argv[1]))
+start = time.perf_counter()
+ants.denoise_image(image, noise_model="Rician")
+print(time.perf_counter() - start)
+"""
+
+
+def cpu(setting):
+    """Both have every core that this process may use, and neither's start-up counts."""
+    if not setting.ants_python.exists():
+        raise Unavailable(f"there is no {setting.ants_python}; scripts/score installs ANTs")
+    colin = read_voxels(COLIN27)
+    colin = colin[tuple(map(slice, setting.scaled(*colin.shape)))]
+    with (
+        ServerProcess(BIN / "stillvox-server", "--device", "cpu") as server,
+        stillvox.Client(server.address) as client,
+    ):
+        start = time.perf_counter()
+        client.denoise(colin, **ZYX)
+        ours = time.perf_counter() - start
+    np.save(setting.scratch / "colin.npy", colin.T)
+    command = [setting.ants_python, "-c", _TIME_ANTS, setting.scratch / "colin.npy"]
+    theirs = float(subprocess.check_output(command))
+    work = f"Colin27 on {len(os.sched_getaffinity(0))} CPU cores"
+    yield Line(work, ours, "s", "ANTs DenoiseImage", theirs, theirs / ours, at_least=1, aim=3)
+
+
+ROWS = {
+    row.__name__: row
+    for row in (
+        sizes,
+        convolution,
+        network,
+        no_attention,
+        diffusion,
+        mask,
+        job,
+        eight_clients,
+        small_jobs,
+        overlap,
+        precision,
+        cpu,
+    )
+}
