@@ -25,5 +25,6 @@ add_subdirectory(group_norm)
 add_subdirectory(sparse_conv)
 add_subdirectory(tile)
 add_subdirectory(volume)
+add_subdirectory(winograd)
 
 add_subdirectory(torch)

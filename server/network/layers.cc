@@ -75,13 +75,26 @@ Convolution::Convolution(Weights& weights, const std::string& name, Shape shape,
                   .Take(name + ".weight",
                         {shape.out, shape.kernel * shape.kernel * shape.kernel * shape.in}, type)
                   .view({shape.out, shape.kernel, shape.kernel, shape.kernel, shape.in})
-                  .movedim(-1, 1)) {}
+                  .movedim(-1, 1)) {
+  if (weight_.is_cpu() && shape.kernel == 3 && shape.stride == 1 &&
+      kernels::WinogradConvolution::Suits(shape.in, shape.out)) {
+    winograd_ = std::make_shared<kernels::WinogradConvolution>(weight_.const_data_ptr<float>(),
+                                                               shape.in, shape.out);
+  }
+}
 
 at::Tensor Convolution::operator()(const at::Tensor& x) const {
   const std::vector<int64_t> padding(3, (shape_.kernel - shape_.stride + 1) / 2);
   const std::vector<int64_t> stride(3, shape_.stride);
   const std::array<int64_t, 3> dilation = {1, 1, 1};
   return ItemByItem(x, [&](const at::Tensor& item) {
+    if (winograd_) {
+      const at::Tensor packed = item.movedim(1, -1).contiguous();
+      const at::IntArrayRef n = packed.sizes();
+      const at::Tensor y = at::empty({1, n[1], n[2], n[3], shape_.out}, item.options());
+      winograd_->Run(packed.const_data_ptr<float>(), n[1], n[2], n[3], y.mutable_data_ptr<float>());
+      return y.movedim(-1, 1);
+    }
     if (shape_.in <= kMostUnfoldedChannels && shape_.kernel == 3 && shape_.stride == 1) {
       return ConvolveUnfolded(item, weight_);
     }

@@ -6,9 +6,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <utility>
 
+#include "kernels/winograd/winograd.h"
 #include "server/network/safetensors.h"
 
 namespace stillvox {
@@ -54,6 +56,8 @@ class Convolution {
  private:
   Shape shape_;
   at::Tensor weight_;
+  // On the CPU, for the layers that it suits.
+  std::shared_ptr<const kernels::WinogradConvolution> winograd_;
 };
 
 // Doubles a volume by repeating its voxels, then convolves it as Convolution does at kernel 3.

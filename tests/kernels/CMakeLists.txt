@@ -11,3 +11,5 @@ if(STILLVOX_CUDA)
   target_compile_definitions(volume_queue_test PRIVATE STILLVOX_WITH_CUDA)
   target_link_libraries(volume_queue_test PRIVATE stillvox_cuda_queue CUDA::cudart_static)
 endif()
+
+stillvox_test(winograd_test SOURCES winograd_test.cc LIBRARIES stillvox_kernels)

@@ -1,0 +1,1 @@
+stillvox_operator(SOURCES winograd.cc)
