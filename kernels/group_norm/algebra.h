@@ -3,6 +3,7 @@
 #ifndef STILLVOX_KERNELS_GROUP_NORM_ALGEBRA_H_
 #define STILLVOX_KERNELS_GROUP_NORM_ALGEBRA_H_
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <type_traits>
@@ -23,37 +24,67 @@ struct ChannelRange {
 };
 
 STILLVOX_HOST_DEVICE ChannelRange ChannelsOf(const GroupNormProblem& problem, int64_t group) {
-  const int64_t width = CeilDiv(problem.channels, problem.groups);
+  // Both fit in 31 bits, and a GPU divides 64 slowly.
+  const int64_t width = CeilDiv<uint32_t>(problem.channels, problem.groups);
   const int64_t rest = problem.channels - group * width;
   return {group * width, rest < width ? rest : width};
 }
 
+#ifdef __CUDACC__
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+#else
+using cpu::BFloat16;
+using cpu::Half;
+#endif
+
+// One value of a ChannelVector. A GPU waits for a load where it first uses the value, so loading
+// is kept apart from converting, and the waits for several values overlap.
+class Fetched {
+ public:
+  STILLVOX_HOST_DEVICE Fetched(const ChannelVector& vector, int64_t item, int64_t channel) {
+    const int64_t i = item * vector.item_stride + channel;
+    const int size = vector.data == nullptr ? 0 : SizeOf(vector.type);
+    if (size == 2) narrow_ = static_cast<const uint16_t*>(vector.data)[i];
+    if (size == 4) single_ = static_cast<const float*>(vector.data)[i];
+    if (size == 8) wide_ = static_cast<const double*>(vector.data)[i];
+  }
+
+  template <typename Real = double>
+  STILLVOX_HOST_DEVICE Real Value(const ChannelVector& vector,
+                                  std::type_identity_t<Real> if_absent = 0) const {
+    const float narrow = vector.type == DataType::kFloat16
+                             ? static_cast<float>(std::bit_cast<Half>(narrow_))
+                             : static_cast<float>(std::bit_cast<BFloat16>(narrow_));
+    return vector.data == nullptr ? if_absent : static_cast<Real>(wide_) + (single_ + narrow);
+  }
+
+ private:
+  uint16_t narrow_ = 0;
+  float single_ = 0;
+  double wide_ = 0;
+};
+
 STILLVOX_HOST_DEVICE double Read(const ChannelVector& vector, int64_t item, int64_t channel,
                                  double if_absent = 0) {
-#ifdef __CUDACC__
-  using Half = __half;
-  using BFloat16 = __nv_bfloat16;
-#else
-  using cpu::BFloat16;
-  using cpu::Half;
-#endif
-  if (vector.data == nullptr) return if_absent;
-  const int64_t i = item * vector.item_stride + channel;
-  switch (vector.type) {
-    case DataType::kFloat16:
-      return static_cast<float>(static_cast<const Half*>(vector.data)[i]);
-    case DataType::kBFloat16:
-      return static_cast<float>(static_cast<const BFloat16*>(vector.data)[i]);
-    case DataType::kFloat32:
-      return static_cast<const float*>(vector.data)[i];
-    default:
-      return static_cast<const double*>(vector.data)[i];
-  }
+  return Fetched(vector, item, channel).Value(vector, if_absent);
 }
 
 template <typename Real>
 STILLVOX_HOST_DEVICE void WriteIfWanted(void* array, int64_t index, double value) {
   if (array != nullptr) static_cast<Real*>(array)[index] = static_cast<Real>(value);
+}
+
+// A parameter's gradient, in T if `narrow` and else in the type of the statistics.
+template <typename T>
+STILLVOX_HOST_DEVICE void WriteGradient(void* array, bool narrow, int64_t index, double value) {
+  if constexpr (sizeof(T) > 2) {
+    WriteIfWanted<T>(array, index, value);
+  } else if (!narrow) {
+    WriteIfWanted<float>(array, index, value);
+  } else if (array != nullptr) {
+    static_cast<T*>(array)[index] = T(static_cast<float>(value));
+  }
 }
 
 // A set of values, described without the cancellation that a sum of squares suffers.
@@ -113,15 +144,30 @@ struct GradientMap {
   Real constant;
 };
 
+struct FetchedChannel {
+  STILLVOX_HOST_DEVICE FetchedChannel(const GroupNormProblem& problem, int64_t item,
+                                      int64_t channel)
+      : pre(problem.pre, item, channel),
+        weight(problem.weight, item, channel),
+        bias(problem.bias, item, channel),
+        scale(problem.scale, item, channel),
+        shift(problem.shift, item, channel) {}
+
+  Fetched pre, weight, bias, scale, shift;
+};
+
 // The parameters of one channel of one item.
 struct Channel {
   STILLVOX_HOST_DEVICE Channel(double pre, double weight, double bias, double scale, double shift)
       : pre(pre), weight(weight), bias(bias), factor(1 + scale), shift(shift) {}
 
+  STILLVOX_HOST_DEVICE Channel(const GroupNormProblem& problem, const FetchedChannel& fetched)
+      : Channel(fetched.pre.Value(problem.pre), fetched.weight.Value(problem.weight, 1),
+                fetched.bias.Value(problem.bias), fetched.scale.Value(problem.scale),
+                fetched.shift.Value(problem.shift)) {}
+
   STILLVOX_HOST_DEVICE Channel(const GroupNormProblem& problem, int64_t item, int64_t channel)
-      : Channel(Read(problem.pre, item, channel), Read(problem.weight, item, channel, 1),
-                Read(problem.bias, item, channel), Read(problem.scale, item, channel),
-                Read(problem.shift, item, channel)) {}
+      : Channel(problem, FetchedChannel(problem, item, channel)) {}
 
   double pre;
   double weight;
@@ -179,7 +225,7 @@ struct AffineGradient {
 };
 
 // Writes the gradients of pre, scale and shift at `index`, and gives the rest to the caller.
-template <typename Stored, typename Real>
+template <typename T, typename Real>
 STILLVOX_HOST_DEVICE AffineGradient FinishChannel(const Group& group, const GroupSums& total,
                                                   const Channel& channel,
                                                   const GradientSums<double>& sums,
@@ -194,26 +240,29 @@ STILLVOX_HOST_DEVICE AffineGradient FinishChannel(const Group& group, const Grou
   const double gain = group.rstd * channel.weight * channel.factor;
   const double dz_normalised = (sums.dz_centred - drift * sums.dz) * group.rstd;
   map = {static_cast<Real>(slope), static_cast<Real>(constant)};
-  WriteIfWanted<Stored>(gradients.pre, index,
-                        sums.dz * gain + sums.centred * slope + sums.count * constant);
-  WriteIfWanted<Stored>(gradients.scale, index,
-                        channel.weight * dz_normalised + channel.bias * sums.dz);
-  WriteIfWanted<Stored>(gradients.shift, index, sums.dz);
+  WriteGradient<T>(gradients.pre, gradients.narrow_per_item, index,
+                   sums.dz * gain + sums.centred * slope + sums.count * constant);
+  WriteGradient<T>(gradients.scale, gradients.narrow_per_item, index,
+                   channel.weight * dz_normalised + channel.bias * sums.dz);
+  WriteGradient<T>(gradients.shift, gradients.narrow_per_item, index, sums.dz);
   return {channel.factor * dz_normalised, channel.factor * sums.dz};
 }
 
 // Sums one channel's terms, which are laid out as (items, channels).
-template <typename Stored>
+template <typename T>
 STILLVOX_HOST_DEVICE void WriteAffineGradient(const GroupNormProblem& problem,
                                               const AffineGradient* terms, int64_t channel,
                                               const GroupNormGradients& gradients) {
   AffineGradient sum;
+#ifdef __CUDA_ARCH__
+#pragma unroll 4
+#endif
   for (int64_t item = 0; item < problem.items; ++item) {
     sum.weight += terms[item * problem.channels + channel].weight;
     sum.bias += terms[item * problem.channels + channel].bias;
   }
-  WriteIfWanted<Stored>(gradients.weight, channel, sum.weight);
-  WriteIfWanted<Stored>(gradients.bias, channel, sum.bias);
+  WriteGradient<T>(gradients.weight, gradients.narrow_shared, channel, sum.weight);
+  WriteGradient<T>(gradients.bias, gradients.narrow_shared, channel, sum.bias);
 }
 
 }  // namespace stillvox::kernels::group_norm

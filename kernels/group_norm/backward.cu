@@ -1,30 +1,13 @@
-// The backward pass: one walk sums what each channel needs, and a second writes the gradient of x.
-// Small launches before, between and after them do the arithmetic of algebra.h.
+// The backward pass for any tensor: one walk sums what each channel needs, and a second writes the
+// gradient of x. Small launches before, between and after them do the arithmetic of algebra.h. It
+// hands over to a one-launch kernel where there is one.
 #include "kernels/group_norm/block.cuh"
+#include "kernels/group_norm/one_launch.cuh"
 #include "kernels/group_norm/passes.h"
+#include "kernels/group_norm/workspace.cuh"
 
 namespace stillvox::kernels::group_norm {
 namespace {
-
-// Every array is (items, channels), but for `partials`, which adds an axis of chunks.
-template <typename Real>
-struct Workspace : Carver {
-  Workspace(const GroupNormProblem& problem, void* memory)
-      : Carver(memory),
-        rows(problem.items * problem.channels),
-        maps(Take<ChannelMap<Real>>(rows)),
-        partials(Take<GradientSums<Real>>(rows * SumTiling(problem).chunks)),
-        sums(Take<GradientSums<double>>(rows)),
-        gradient_maps(Take<GradientMap<Real>>(rows)),
-        terms(Take<AffineGradient>(rows)) {}
-
-  int64_t rows;
-  ChannelMap<Real>* maps;
-  GradientSums<Real>* partials;
-  GradientSums<double>* sums;
-  GradientMap<Real>* gradient_maps;
-  AffineGradient* terms;
-};
 
 template <typename F, typename Real>
 __device__ Real BeforeActivation(bool silu, const ChannelMap<Real>& map, Real centred, Real dy) {
@@ -36,7 +19,7 @@ __device__ Real BeforeActivation(bool silu, const ChannelMap<Real>& map, Real ce
 
 template <typename Stored, typename Real>
 __global__ void GroupNormRestoreMaps(GroupNormProblem problem, GroupNormGradients gradients,
-                                     Workspace<Real> memory) {
+                                     BackwardWorkspace<Real> memory) {
   const int64_t row = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (row >= memory.rows) return;
   const int64_t item = row / problem.channels;
@@ -49,7 +32,7 @@ __global__ void GroupNormRestoreMaps(GroupNormProblem problem, GroupNormGradient
 template <typename F, typename Real>
 __global__ void __launch_bounds__(kThreads, 2)
     GroupNormGradientSums(GroupNormProblem problem, Tiling tiling, const void* dy,
-                          Workspace<Real> memory) {
+                          BackwardWorkspace<Real> memory) {
   __shared__ GradientSums<Real> shared[kThreads * F::kChannels];
   const Lane lane(problem, tiling, F::kLast, blockIdx.x, threadIdx.x);
   GradientSums<Real> own[F::kChannels];
@@ -75,14 +58,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 // One block a group, in which a warp takes a channel at a time.
-template <typename Stored, typename Real>
+template <typename T, typename Real>
 __global__ void __launch_bounds__(kThreads)
     GroupNormGradientCoefficients(GroupNormProblem problem, GroupNormGradients gradients,
-                                  int chunks, Workspace<Real> memory) {
+                                  int chunks, BackwardWorkspace<Real> memory) {
   const unsigned groups = problem.groups;
   const int64_t item = blockIdx.x / groups;
   const auto [first, count] = ChannelsOf(problem, blockIdx.x % groups);
-  const Group group = Group::Saved<Stored>(problem, gradients, blockIdx.x);
+  const Group group = Group::Saved<gpu::Accumulator<T>>(problem, gradients, blockIdx.x);
   GroupSums own;
   for (int64_t c = first + threadIdx.x / 32; c < first + count; c += kThreads / 32) {
     const int64_t row = item * problem.channels + c;
@@ -102,16 +85,16 @@ __global__ void __launch_bounds__(kThreads)
   BlockSum(totals);
   for (int64_t c = first + threadIdx.x; c < first + count; c += kThreads) {
     const int64_t row = item * problem.channels + c;
-    memory.terms[row] = FinishChannel<Stored>(group, {totals[0], totals[1], totals[2], totals[3]},
-                                              Channel(problem, item, c), memory.sums[row],
-                                              gradients, row, memory.gradient_maps[row]);
+    memory.terms[row] = FinishChannel<T>(group, {totals[0], totals[1], totals[2], totals[3]},
+                                         Channel(problem, item, c), memory.sums[row], gradients,
+                                         row, memory.gradient_maps[row]);
   }
 }
 
 template <typename F, typename Real>
 __global__ void __launch_bounds__(kThreads, 2)
     GroupNormInputGradient(GroupNormProblem problem, Tiling tiling, const void* dy, void* dx,
-                           Workspace<Real> memory) {
+                           BackwardWorkspace<Real> memory) {
   // In reverse, to start on what the first walk has left in L2.
   const Lane lane(problem, tiling, F::kLast, gridDim.x - 1 - blockIdx.x, threadIdx.x);
   if (lane.steps == 0) return;
@@ -131,12 +114,12 @@ __global__ void __launch_bounds__(kThreads, 2)
   });
 }
 
-template <typename Stored, typename Real>
+template <typename T, typename Real>
 __global__ void GroupNormAffineGradients(GroupNormProblem problem, GroupNormGradients gradients,
-                                         Workspace<Real> memory) {
+                                         BackwardWorkspace<Real> memory) {
   const int64_t channel = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (channel < problem.channels) {
-    WriteAffineGradient<Stored>(problem, memory.terms, channel, gradients);
+    WriteAffineGradient<T>(problem, memory.terms, channel, gradients);
   }
 }
 
@@ -144,17 +127,26 @@ __global__ void GroupNormAffineGradients(GroupNormProblem problem, GroupNormGrad
 
 size_t BackwardWorkspaceBytes(const GroupNormProblem& problem) {
   return gpu::WithType(problem.type, [&]<typename T>(T) {
-    return Workspace<GradientReal<T>>(problem, nullptr).bytes();
+    return BackwardWorkspace<GradientReal<T>>(problem, FinestTiling(problem), nullptr).bytes();
   });
 }
 
 Status BackwardOnCuda(const GroupNormProblem& problem, const GroupNormGradients& gradients,
                       void* workspace, CUstream_st* stream) {
+  if (problem.items > 0) {
+    const Card card = CurrentCard();
+    if (const std::optional<Tiling> small = PackedGroupTiling(problem, card)) {
+      return BackwardSmallGroups(problem, *small, gradients, workspace, stream);
+    }
+    if (const std::optional<Tiling> resident = ResidentTiling(problem, card)) {
+      return BackwardResident(problem, *resident, gradients, workspace, stream);
+    }
+  }
   WithForm(problem, [&]<typename Input>(Input) {
     using Stored = typename Input::Real;
     using Real = GradientReal<typename Input::Element>;
     using F = Form<typename Input::Element, Input::kLast, Input::kWidth, Real>;
-    const Workspace<Real> memory(problem, workspace);
+    const BackwardWorkspace<Real> memory(problem, SumTiling(problem), workspace);
     const Tiling sum = SumTiling(problem);
     const Tiling map = MapTiling(problem);
     const auto launch = [&](auto kernel, int64_t blocks, auto... arguments) {
@@ -162,13 +154,13 @@ Status BackwardOnCuda(const GroupNormProblem& problem, const GroupNormGradients&
     };
     launch(GroupNormRestoreMaps<Stored, Real>, CeilDiv<int64_t>(memory.rows, kThreads), gradients);
     launch(GroupNormGradientSums<F, Real>, problem.items * sum.blocks_per_item(), sum, gradients.y);
-    launch(GroupNormGradientCoefficients<Stored, Real>, problem.items * problem.groups, gradients,
-           sum.chunks);
+    launch(GroupNormGradientCoefficients<typename F::Element, Real>, problem.items * problem.groups,
+           gradients, sum.chunks);
     launch(GroupNormInputGradient<F, Real>, problem.items * map.blocks_per_item(), map, gradients.y,
            gradients.x);
     if (gradients.weight != nullptr || gradients.bias != nullptr) {
-      launch(GroupNormAffineGradients<Stored, Real>, CeilDiv<int64_t>(problem.channels, kThreads),
-             gradients);
+      launch(GroupNormAffineGradients<typename F::Element, Real>,
+             CeilDiv<int64_t>(problem.channels, kThreads), gradients);
     }
   });
   return gpu::LaunchStatus("group norm backward");

@@ -179,25 +179,6 @@ __device__ void BlockSum(double (&values)[N]) {
   }
 }
 
-// Takes arrays one after another from a workspace. With no workspace it only measures.
-class Carver {
- public:
-  explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
-
-  template <typename T>
-  T* Take(int64_t count) {
-    const size_t start = bytes_;
-    bytes_ += CeilDiv<size_t>(count * sizeof(T), 16) * 16;
-    return reinterpret_cast<T*>(base_ + start);
-  }
-
-  size_t bytes() const { return bytes_; }
-
- private:
-  uintptr_t base_;
-  size_t bytes_ = 0;
-};
-
 }  // namespace stillvox::kernels::group_norm
 
 #endif  // STILLVOX_KERNELS_GROUP_NORM_BLOCK_CUH_

@@ -1,8 +1,9 @@
-// The forward pass. A large tensor takes three launches: moments for each chunk, coefficients for
-// each channel, then the output. forward_small.cu has the small ones.
+// The forward pass for any tensor, in three launches: moments for each chunk, coefficients for each
+// channel, then the output. It hands over to a one-launch kernel where there is one.
 #include "kernels/group_norm/block.cuh"
-#include "kernels/group_norm/forward_small.h"
+#include "kernels/group_norm/one_launch.cuh"
 #include "kernels/group_norm/passes.h"
+#include "kernels/group_norm/workspace.cuh"
 
 namespace stillvox::kernels::group_norm {
 namespace {
@@ -113,33 +114,29 @@ __global__ void __launch_bounds__(kThreads, 4)
           [&](int slot, Real x, Real) { return F::Output(x, own[slot], problem.silu); });
 }
 
-template <typename Real>
-struct Workspace : Carver {
-  Workspace(const GroupNormProblem& problem, void* memory)
-      : Carver(memory),
-        partials(Take<Moments<Real>>(problem.items * problem.channels * SumTiling(problem).chunks)),
-        maps(Take<ChannelMap<Real>>(problem.items * problem.channels)) {}
-
-  Moments<Real>* partials;
-  ChannelMap<Real>* maps;
-};
-
 }  // namespace
 
 size_t ForwardWorkspaceBytes(const GroupNormProblem& problem) {
   return gpu::WithType(problem.type, [&]<typename T>(T) {
-    return Workspace<gpu::Accumulator<T>>(problem, nullptr).bytes();
+    return ForwardWorkspace<gpu::Accumulator<T>>(problem, FinestTiling(problem), nullptr).bytes();
   });
 }
 
 Status ForwardOnCuda(const GroupNormProblem& problem, const GroupNormOutputs& outputs,
                      void* workspace, CUstream_st* stream) {
+  const Card card = CurrentCard();
+  if (const std::optional<Tiling> packed = PackedGroupTiling(problem, card)) {
+    return ForwardSmallPacked(problem, *packed, outputs, stream);
+  }
   if (const std::optional<Tiling> small = GroupTiling(problem)) {
     return ForwardSmallGroups(problem, *small, outputs, stream);
   }
+  if (const std::optional<Tiling> resident = ResidentTiling(problem, card)) {
+    return ForwardResident(problem, *resident, outputs, workspace, stream);
+  }
   const int64_t groups = problem.items * problem.groups;
   WithForm(problem, [&]<typename F>(F) {
-    const Workspace<typename F::Real> memory(problem, workspace);
+    const ForwardWorkspace<typename F::Real> memory(problem, SumTiling(problem), workspace);
     const Tiling sum = SumTiling(problem);
     const Tiling map = MapTiling(problem);
     GroupNormMoments<F><<<problem.items * sum.blocks_per_item(), kThreads, 0, stream>>>(

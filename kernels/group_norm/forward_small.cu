@@ -2,7 +2,7 @@
 // fetching instructions, so all loads start at once and the usual case has a short kernel of its
 // own.
 #include "kernels/group_norm/block.cuh"
-#include "kernels/group_norm/forward_small.h"
+#include "kernels/group_norm/one_launch.cuh"
 
 namespace stillvox::kernels::group_norm {
 namespace {

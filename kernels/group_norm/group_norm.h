@@ -65,12 +65,16 @@ struct GroupNormGradients {
   // Written, each optional: (channels), summed over the items.
   void* weight = nullptr;
   void* bias = nullptr;
+  // Whether the gradients of (pre, scale, shift), and of (weight, bias), have x's type instead.
+  bool narrow_per_item = false;
+  bool narrow_shared = false;
 };
 
 // Checks the extents and options; the pointers are not looked at.
 Status CheckGroupNorm(const GroupNormProblem& problem);
 
-// Scratch memory for either pass of a valid problem, to be aligned to 16 bytes. 0 on the CPU.
+// Scratch memory for either pass of a valid problem on the current device, to be aligned to 16
+// bytes. 0 on the CPU.
 size_t GroupNormWorkspaceBytes(const GroupNormProblem& problem, Executor executor);
 
 Status GroupNormForward(const GroupNormProblem& problem, const GroupNormOutputs& outputs,

@@ -215,12 +215,12 @@ void Backward(const GroupNormProblem& problem, const GroupNormGradients& gradien
     }
     for (int64_t c = first; c < end; ++c) {
       const int64_t row = item * channels + c;
-      terms[row] = FinishChannel<Stored>(group, total, Channel(problem, item, c), sums[row],
-                                         gradients, row, gradient_maps[row]);
+      terms[row] = FinishChannel<T>(group, total, Channel(problem, item, c), sums[row], gradients,
+                                    row, gradient_maps[row]);
     }
   });
   for (int64_t c = 0; c < channels; ++c) {
-    WriteAffineGradient<Stored>(problem, terms.data(), c, gradients);
+    WriteAffineGradient<T>(problem, terms.data(), c, gradients);
   }
 
   MapChunks(problem, static_cast<T*>(gradients.x), [&](int64_t row, int64_t i) {

@@ -7,6 +7,9 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <algorithm>
+#include <initializer_list>
+
 #include "kernels/group_norm/group_norm.h"
 #include "kernels/torch/dispatch.h"
 
@@ -114,12 +117,22 @@ Triple Forward(const Tensor& x, bool last, int64_t groups, Optional weight, Opti
   return {y, mean, variance};
 }
 
+// The gradients of `parameters` have x's type if all those given have, which saves autograd a
+// conversion of each.
+Tensor EmptyParameterGradients(const Tensor& x, c10::SymIntArrayRef sizes,
+                               std::initializer_list<OptionalTensor> parameters) {
+  const bool like_x = std::ranges::all_of(
+      parameters, [&](Optional one) { return !IsGiven(one) || one->dtype() == x.dtype(); });
+  return like_x ? x.new_empty_symint(sizes) : EmptySums(x, sizes);
+}
+
 // The gradients of x, of (weight, bias) and of (scale, shift, pre).
 Triple EmptyGradients(const Tensor&, const Tensor&, const Tensor&, const Tensor& x, bool last,
-                      int64_t, Optional, Optional, Optional, Optional, double, bool, Optional,
-                      Optional) {
-  return {x.new_empty_symint(x.sym_sizes()), EmptySums(x, {2, ChannelsOf(x, last)}),
-          EmptySums(x, {3, x.sym_size(0), ChannelsOf(x, last)})};
+                      int64_t, Optional weight, Optional bias, Optional scale, Optional shift,
+                      double, bool, Optional pre, Optional) {
+  return {x.new_empty_symint(x.sym_sizes()),
+          EmptyParameterGradients(x, {2, ChannelsOf(x, last)}, {weight, bias}),
+          EmptyParameterGradients(x, {3, x.sym_size(0), ChannelsOf(x, last)}, {scale, shift, pre})};
 }
 
 Triple Backward(const Tensor& dy, const Tensor& mean, const Tensor& variance, const Tensor& x,
@@ -132,8 +145,8 @@ Triple Backward(const Tensor& dy, const Tensor& mean, const Tensor& variance, co
     TORCH_CHECK_VALUE(saved.numel() == x.size(0) * groups && saved.dtype() == AccumulatorOf(x),
                       "the mean and variance must be those of the forward pass");
   }
-  const auto [dx, shared, per_item] =
-      EmptyGradients(dy, mean, variance, x, last, groups, {}, {}, {}, {}, eps, silu, {}, {});
+  const auto [dx, shared, per_item] = EmptyGradients(dy, mean, variance, x, last, groups, weight,
+                                                     bias, scale, shift, eps, silu, pre, mask);
   ThrowIfFailed(kernels::GroupNormBackward(call.problem,
                                            {.y = call.Packed(dy, "the gradient"),
                                             .mean = call.Packed(mean, "mean"),
@@ -143,7 +156,9 @@ Triple Backward(const Tensor& dy, const Tensor& mean, const Tensor& variance, co
                                             .scale = per_item[0].mutable_data_ptr(),
                                             .shift = per_item[1].mutable_data_ptr(),
                                             .weight = shared[0].mutable_data_ptr(),
-                                            .bias = shared[1].mutable_data_ptr()},
+                                            .bias = shared[1].mutable_data_ptr(),
+                                            .narrow_per_item = per_item.dtype() == x.dtype(),
+                                            .narrow_shared = shared.dtype() == x.dtype()},
                                            call.Workspace(), ExecutorOf(x)));
   return {dx, shared, per_item};
 }

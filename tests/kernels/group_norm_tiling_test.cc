@@ -5,6 +5,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/group_norm/pieces.h"
 #include "kernels/group_norm/tiling.h"
 
 namespace stillvox::kernels::group_norm {
@@ -67,6 +68,92 @@ TEST(GroupNormTiling, ReachesTheEndOfMoreThan2To32Elements) {
     const Tiling tiling = MapTiling(problem);
     const Lane lane(problem, tiling, last, 3 * tiling.blocks_per_item() - 1, kThreads - 1);
     EXPECT_EQ(lane.element + (lane.steps - 1) * lane.element_step + tiling.width, int64_t{3} << 31);
+  }
+}
+
+constexpr Card kLargeCard = {
+    .processors = 132, .shared_bytes = 227 << 10, .cache_bytes = 40 << 20, .cooperative = true};
+constexpr Card kSmallCard = {
+    .processors = 7, .shared_bytes = 99 << 10, .cache_bytes = 40 << 20, .cooperative = true};
+
+void ExpectEachVectorOnce(const GroupNormProblem& problem, const Tiling& tiling) {
+  const bool last = problem.channels_last;
+  const Pieces pieces(problem, tiling);
+  std::vector<int> visits(problem.items * problem.channels * problem.voxels / 8);
+  int64_t misplaced = 0;
+  for (int index = 0; index < pieces.count; ++index) {
+    const Piece piece = pieces.At(index);
+    for (int thread = 0; thread < tiling.rows * tiling.columns; ++thread) {
+      const auto run = pieces.RunOf(piece, last, thread);
+      const int channel =
+          piece.tile * tiling.tile_channels + pieces.Column(last, thread) * (last ? 8 : 1);
+      for (int step = 0; step < run.steps; ++step) {
+        const int64_t element = (run.vector + step * pieces.step_vectors) * 8;
+        misplaced += element / (problem.channels * problem.voxels) != piece.item;
+        misplaced += (last ? element : element / problem.voxels) % problem.channels != channel;
+        ++visits.at(element / 8);
+      }
+    }
+  }
+  EXPECT_EQ(misplaced, 0);
+  EXPECT_EQ(std::ranges::count(visits, 1), std::ssize(visits));
+}
+
+TEST(GroupNormPieces, VisitEachVectorOnce) {
+  std::mt19937 random(1);
+  const auto pick = [&](std::vector<int64_t> values) { return values[random() % values.size()]; };
+  int small = 0;
+  int resident = 0;
+  for (int trial = 0; trial < 200; ++trial) {
+    const GroupNormProblem problem = {.type = DataType::kFloat16,
+                                      .channels_last = random() % 2 == 0,
+                                      .items = pick({1, 3}),
+                                      .channels = pick({8, 16, 24, 64, 128, 200}),
+                                      .voxels = pick({8, 72, 1000, 2056, 40000}),
+                                      .groups = pick({1, 2, 8})};
+    const Card& card = random() % 2 == 0 ? kLargeCard : kSmallCard;
+    SCOPED_TRACE(trial);
+    if (const auto tiling = PackedGroupTiling(problem, card)) {
+      ++small;
+      EXPECT_EQ(tiling->blocks_per_item(), problem.groups);
+      ExpectEachVectorOnce(problem, *tiling);
+    }
+    if (const auto tiling = ResidentTiling(problem, card)) {
+      ++resident;
+      for (const int inputs : {1, 2}) {
+        EXPECT_GE(RingPlan(problem, *tiling, card, inputs).slots * inputs, kLoadsInFlight);
+      }
+      ExpectEachVectorOnce(problem, *tiling);
+    }
+  }
+  EXPECT_GT(small, 20);
+  EXPECT_GT(resident, 20);
+}
+
+TEST(GroupNormPieces, ReachTheEndOfMoreThan2To32Vectors) {
+  for (const bool last : {false, true}) {
+    const GroupNormProblem problem = {.type = DataType::kFloat16,
+                                      .channels_last = last,
+                                      .items = 24,
+                                      .channels = 128,
+                                      .voxels = 1 << 24};
+    const Pieces pieces(problem, ResidentTiling(problem, kLargeCard).value_or(MapTiling(problem)));
+    int64_t end = 0;
+    for (int index = 0; index < pieces.count; ++index) {
+      const auto run = pieces.RunOf(pieces.At(index), last, kGroupThreads - 1);
+      end = std::max(end, run.vector + (run.steps - 1) * pieces.step_vectors + 1);
+    }
+    EXPECT_EQ(end, int64_t{3} << 31);
+  }
+}
+
+TEST(GroupNormPieces, DivisorIsExact) {
+  constexpr uint32_t kLargest = (1U << 31) - 1;
+  for (const uint32_t divisor : {1U, 2U, 3U, 7U, 132U, 65537U, (1U << 30) + 1, kLargest}) {
+    const uint32_t multiple = kLargest / divisor * divisor;
+    for (const uint32_t value : {0U, divisor - 1, divisor, multiple - 1, multiple, kLargest}) {
+      EXPECT_EQ(Divisor(divisor).Quotient(value), value / divisor) << value << " / " << divisor;
+    }
   }
 }
 

@@ -20,6 +20,10 @@ def run_group_norm():
     for shape, last, masked, dtype in itertools.product(shapes, *[[False, True]] * 2, DTYPES):
         case = test_group_norm.Case(shape, last=last, masked=masked, dtype=dtype)
         case.run(*case.tensors("cuda"))
+    # A block takes several groups, or several pieces and more than its ring holds.
+    for shape, last in itertools.product([(70, 32, 1024), (40, 64, 4104)], [False, True]):
+        case = test_group_norm.Case(shape, last=last)
+        case.run(*case.tensors("cuda"))
 
 
 def run_attention():

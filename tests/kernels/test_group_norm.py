@@ -1,6 +1,7 @@
 """Group normalisation against its definition, on the CPU and on the GPU."""
 
 import dataclasses
+import itertools
 import random
 
 import pytest
@@ -123,6 +124,74 @@ def test_awkward_shapes(device, shape, groups, dtype, last):
     Case(shape, groups, last, dtype).check(device)
 
 
+def packed_case(seed):
+    """16-bit values in whole vectors, which a GPU takes in one launch."""
+    rng = random.Random(seed)
+    width, groups = rng.choice([1, 4, 8, 16, 24, 32, 40, 512]), rng.choice([1, 2, 6, 8, 32])
+    channels = max(width * groups // 8 * 8 - rng.choice([0, 0, 8]) * (width > groups * 8), 8)
+    voxels = min(rng.choice([8, 72, 512, 1000, 2056, 20000]), 1_000_000 // channels // 8 * 8)
+    return Case(
+        (rng.choice([1, 2, 5]), channels, voxels),
+        -(-channels // width),
+        last=rng.random() < 0.5,
+        dtype=rng.choice([torch.float16, torch.bfloat16]),
+        given=tuple(name for name in PARAMETERS if rng.random() < 0.7),
+        silu=rng.random() < 0.7,
+        narrow_parameters=rng.random() < 0.5,
+        mean=rng.choice([0.5, 0.5, 100]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_random_packed_shapes(device, seed):
+    packed_case(seed).check(device)
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "groups"),
+    [
+        ((3, 200, 40, 40, 37), 5),
+        ((700, 24, 2056), 3),
+        ((2, 256, 40, 40, 40), 32),
+        ((1, 8, 170, 170, 160), 2),
+        ((300, 64, 40), 8),
+    ],
+)
+def test_more_than_the_card_holds_at_once(device, shape, groups, last):
+    if device == "cpu":
+        pytest.skip(
+            "only a GPU treats these differently; group_norm_tiling_test covers their pieces"
+        )
+    Case(shape, groups, last).check(device)
+
+
+def test_streams_and_graphs_side_by_side(device):
+    """Kernels whose blocks wait for one another must not starve each other of processors."""
+    if device == "cpu":
+        pytest.skip("has no streams")
+    cases = [Case((2, 64, side, side, side), 8, last) for side in (8, 40) for last in (False, True)]
+    inputs = [case.tensors(device) for case in cases]
+    expected = [case.run(*given) for case, given in zip(cases, inputs, strict=True)]
+    graphs = [torch.cuda.CUDAGraph() for _ in cases]
+    streams = [torch.cuda.Stream(priority=-(i % 2)) for i in range(2 * len(cases))]
+    results = []
+    for graph, case, given in zip(graphs, cases, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append(case.run(*given))
+    torch.cuda.synchronize()
+    for _ in range(10):
+        for i, case in enumerate(cases):
+            with torch.cuda.stream(streams[i]):
+                for _ in range(5):
+                    graphs[i].replay()
+            with torch.cuda.stream(streams[-1 - i]):
+                results.append(case.run(*inputs[i]))
+    torch.cuda.synchronize()
+    for ours, wanted in zip(results, itertools.cycle(expected)):
+        assert all(map(torch.equal, ours, wanted))
+
+
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("side", [4, 40])
 def test_small_deviation_on_a_large_mean(device, side, last):
@@ -148,7 +217,9 @@ def test_more_than_2_to_the_31_elements(device, last):
 
 
 @pytest.mark.parametrize("last", [False, True])
-@pytest.mark.parametrize("shape", [(3, 32, 4, 4, 4), (3, 32, 24, 24, 24), (3, 12, 5, 31, 33)])
+@pytest.mark.parametrize(
+    "shape", [(3, 32, 4, 4, 4), (3, 32, 24, 24, 24), (3, 64, 40, 40, 40), (3, 12, 5, 31, 33)]
+)
 def test_an_item_has_the_same_bits_alone(device, shape, last):
     case = Case(shape, 4, last, given=("scale", "shift", "pre"))
     tensors, _, upstream = case.tensors(device)
@@ -180,6 +251,18 @@ def test_gradients_match_finite_differences(device):
         ),
         [t.requires_grad_() for t in tensors],
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 16, 64), (2, 16, 8200)])
+@pytest.mark.parametrize("last", [False, True])
+def test_constant_16_bit_input_has_no_variance(device, shape, last):
+    x = torch.full(shape, 60000, dtype=torch.float16, device=device)
+    bias = torch.randn(16, device=device).half()
+    y, mean, variance = torch.ops.stillvox.group_norm_silu(
+        channels_last(x) if last else x, 2, None, bias, None, None, 1e-5, False, None, None
+    )
+    assert (mean == 60000).all() and not variance.any()
+    assert torch.equal(y, bias[:, None].expand(shape))
 
 
 def test_returns_mean_and_variance(device):
