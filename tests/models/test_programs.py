@@ -151,7 +151,6 @@ def test_the_import_refuses_what_does_not_fit_the_program(server, where, tmp_pat
 
     kind, source = server.kind, server.source
     message = refusal(kind, source, f"{NOISE} --min-side 2 --channels 2")
-    # A GPU warms up on a large tile before it runs the phantom.
     assert re.search(r"check failed: on a tile of \d+x\d+x\d+: the (TorchScript|AOTI)", message)
     assert "Traceback" not in message
     message = refusal(kind, source, "--sigma-gain 1 --min-side 2 --map a:2")
