@@ -1,5 +1,6 @@
 #include "server/engine/staged_tile.h"
 
+#include "absl/log/absl_check.h"
 #include "absl/strings/str_cat.h"
 
 namespace stillvox {
@@ -16,7 +17,10 @@ constexpr int64_t kAlignment = 256;
 template <typename T>
 std::span<T> Take(std::span<std::byte>& staging, int64_t count) {
   const std::span<T> taken(reinterpret_cast<T*>(staging.data()), count);
-  staging = staging.subspan((taken.size_bytes() + kAlignment - 1) / kAlignment * kAlignment);
+  const size_t bytes = (taken.size_bytes() + kAlignment - 1) / kAlignment * kAlignment;
+  // Nothing would notice a kernel that wrote beyond the end.
+  ABSL_CHECK_LE(bytes, staging.size());
+  staging = staging.subspan(bytes);
   return taken;
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "server/volume/bricks.h"
+#include "server/volume/foreground.h"
 #include "server/volume/intensity_scale.h"
 #include "server/volume/tile_plan.h"
 #include "server/volume/voxels.h"
@@ -160,6 +161,27 @@ TEST(BricksTest, AreLiveNearTheMaskAndCropTheTile) {
   const LiveBricks apart = mark({47, 20, 9});
   EXPECT_EQ(apart.box, (Box{{3, 8, 5}, {45, 16, 8}}));
   EXPECT_THAT(apart.flags, ElementsAre(1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 1));
+}
+
+// test_masks.py tests the rule. This gives it arrays of their exact size, for ASan.
+TEST(ForegroundTest, AnyBitsInAnyShapeGiveOneMaskHoweverTheyArrive) {
+  std::mt19937 random(3);
+  for (int trial = 0; trial < 300; ++trial) {
+    const auto side = [&]() -> int64_t { return 1 + random() % (random() % 2 ? 5 : 30); };
+    const Extent extent{side(), side(), side()};
+    const auto type = static_cast<VoxelType>(trial % 5);
+    std::vector<std::byte> image(2 * extent.voxels() * VoxelBytes(type));
+    for (size_t i = image.size() * 2 / 3; i < image.size(); ++i) image[i] = std::byte(random());
+    const auto find = [&](int64_t step, uint8_t stale) {
+      std::vector<std::byte> scratch(ForegroundFinder::ScratchBytes(extent), std::byte{stale});
+      std::vector<uint8_t> mask(extent.voxels(), stale);
+      ForegroundFinder finder(type, image.data(), extent, scratch);
+      for (int64_t slices = 0; slices <= 2 * extent.z; slices += step) finder.Advance(slices);
+      finder.Finish(mask);
+      return mask;
+    };
+    ASSERT_EQ(find(1, 0), find(2 * extent.z, 0xff)) << trial;
+  }
 }
 
 template <typename T>

@@ -12,6 +12,7 @@
 #include "nlohmann/json.hpp"
 #include "server/schedule/time.h"
 #include "server/volume/voxels.h"
+#include "tests/support/late_queue.h"
 
 namespace stillvox {
 
@@ -105,10 +106,11 @@ class FakeRuntime::FakeBackend : public Backend {
         staging_(memory_.get(), bytes) {}
 
   std::span<std::byte> staging() override { return staging_; }
-  kernels::volume::Queue& queue() override { return *queue_; }
+  kernels::volume::Queue& queue() override { return queue_; }
 
   absl::Status Run(const Model& model, std::span<TileTask> tiles) override {
     const FakeModelSpec& spec = static_cast<const FakeModel&>(model).spec();
+    queue_.CatchUp();
     absl::Status status = runtime_.BeforeBatch(tiles);
     const Time end = Book(spec, tiles);
     for (TileTask& tile : tiles) {
@@ -138,7 +140,7 @@ class FakeRuntime::FakeBackend : public Backend {
   Device& device_;
   const std::unique_ptr<std::byte[]> memory_;
   const std::span<std::byte> staging_;
-  const std::unique_ptr<kernels::volume::Queue> queue_ = kernels::volume::NewCpuQueue();
+  LateQueue queue_{[this](kernels::volume::Outcome& outcome) { runtime_.AfterWait(outcome); }};
 };
 
 void WriteFakeModel(const std::filesystem::path& folder, const FakeModelSpec& spec) {
@@ -153,6 +155,18 @@ FakeRuntime::~FakeRuntime() = default;
 void FakeRuntime::SetHook(Hook hook) {
   const std::lock_guard lock(mutex_);
   hook_ = std::move(hook);
+}
+
+void FakeRuntime::SetWaitHook(WaitHook hook) {
+  const std::lock_guard lock(mutex_);
+  wait_hook_ = std::move(hook);
+}
+
+void FakeRuntime::AfterWait(kernels::volume::Outcome& outcome) {
+  std::unique_lock lock(mutex_);
+  const WaitHook hook = wait_hook_;
+  lock.unlock();
+  if (hook) hook(outcome);
 }
 
 void FakeRuntime::Hold() {

@@ -46,12 +46,15 @@ void WriteFakeModel(const std::filesystem::path& folder, const FakeModelSpec& sp
 class FakeRuntime : public Runtime {
  public:
   using Hook = std::function<absl::Status(std::span<TileTask>)>;
+  using WaitHook = std::function<void(kernels::volume::Outcome&)>;
 
   explicit FakeRuntime(int devices = 1, bool gpu = false);
   ~FakeRuntime() override;
 
   // Runs before each batch is computed, on the worker's thread. An error fails the batch.
   void SetHook(Hook hook);
+  // Runs at the end of each wait for a backend's queue, and may change the outcome.
+  void SetWaitHook(WaitHook hook);
 
   // From now on batches wait, before the hook, until they are let through.
   void Hold();
@@ -73,12 +76,14 @@ class FakeRuntime : public Runtime {
   struct Device;
 
   absl::Status BeforeBatch(std::span<TileTask> tiles);
+  void AfterWait(kernels::volume::Outcome& outcome);
 
   std::vector<Device> devices_;
   const bool gpu_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Hook hook_;
+  WaitHook wait_hook_;
   bool holding_ = false;
   int held_ = 0;
   int passes_ = 0;
