@@ -57,6 +57,8 @@ void TuneProcess() {
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 1 << 30);
   mallopt(M_TOP_PAD, 64 << 20);
+  // Has torch ask for huge pages: on the CPU, faulting in each layer's output is much of the time.
+  setenv("THP_MEM_ALLOC_ENABLE", "1", /*overwrite=*/0);
   // The usual soft limit of 1,024 descriptors is below what --max-calls clients need.
   if (rlimit files = {}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
     files.rlim_cur = files.rlim_max;

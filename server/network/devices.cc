@@ -85,8 +85,15 @@ int64_t ReservedBytes([[maybe_unused]] c10::Device device) {
 
 c10::Stream NewStream(c10::Device device) {
 #ifdef STILLVOX_WITH_CUDA
-  if (device.is_cuda())
+  if (device.is_cuda()) {
+    // By default a thread spins while it waits. The other workers keep the GPU busy while one
+    // wakes, and the cores are better spent on gRPC.
+    if (cudaSetDevice(device.index()) != cudaSuccess ||
+        cudaSetDeviceFlags(cudaDeviceScheduleBlockingSync) != cudaSuccess) {
+      cudaGetLastError();
+    }
     return c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index());
+  }
 #endif
   return c10::Stream(c10::Stream::DEFAULT, device);
 }
