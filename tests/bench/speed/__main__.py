@@ -18,7 +18,7 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
-from parts import PARTS
+from parts import Broken, prepare
 from rows import ROWS, Unavailable
 from setting import BUILD, ROOT, Setting
 from table import HEADING
@@ -40,6 +40,9 @@ def parse_arguments():
     )
     parser.add_argument("--profile", action="store_true", help="add each kernel's time to the JSON")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure once this exists")
+    parser.add_argument(
+        "--patience", type=float, default=1200, help="seconds after which a peer is given up"
+    )
     parser.add_argument("--ants-python", type=Path, default=ROOT / ".env-peers/bin/python")
     arguments = parser.parse_args()
     if unknown := set(arguments.rows) - set(ROWS):
@@ -47,32 +50,11 @@ def parse_arguments():
     return arguments
 
 
-def prepare(names, setting, stack):
-    """Starts the parts together. One that fails is replaced by its error."""
-    parts = {}
-    for name in filter(names.__contains__, PARTS):
-        parts[name] = PARTS[name](setting)
-        if hasattr(parts[name], "close"):
-            stack.callback(parts[name].close)
-    for name, part in parts.items():
-        if not hasattr(part, "wait_until_ready"):
-            continue
-        try:
-            part.wait_until_ready()
-        except Exception as error:
-            parts[name] = error
-    return parts
-
-
 def measure(row, given):
     """Prints the row's lines as they come, and returns its entry in the report."""
     start, entry = time.monotonic(), {"lines": []}
     try:
-        arguments = [given[name] for name in inspect.signature(row).parameters]
-        for argument in arguments:
-            if isinstance(argument, Exception):
-                raise argument
-        for line in row(*arguments):
+        for line in row(*(given[name] for name in inspect.signature(row).parameters)):
             print(line, flush=True)
             entry["lines"].append(line.json())
     except Unavailable as reason:
@@ -94,9 +76,9 @@ def main():
         setting = Setting(
             arguments.device, arguments.side, arguments.seconds, scratch, arguments.ants_python
         )
-        parts = prepare(needed | {"card"}, setting, stack)
-        if isinstance(parts["card"], Exception):
-            sys.exit(f"error: cannot use {setting.device}: {parts['card']}")
+        parts = prepare(needed | {"card"}, setting, arguments.patience, stack)
+        if isinstance(parts["card"], Broken):
+            sys.exit(f"error: cannot use {setting.device}: {parts['card'].error}")
         print("Everything is ready.", file=sys.stderr, flush=True)
         while arguments.wait_for and not arguments.wait_for.exists():
             time.sleep(0.05)

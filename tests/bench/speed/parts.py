@@ -1,4 +1,6 @@
-"""What the rows measure. Each part starts at once, and is ready when `wait_until_ready` returns."""
+"""What the rows measure. Each part starts at once, and gets ready in its own process."""
+
+import time
 
 from head import Head
 from setting import BIN
@@ -22,6 +24,38 @@ PARTS = {
     "echo": lambda _: ServerProcess(BIN / "echo_server", wait=False),
     "head": Head,
 }
+
+
+class Broken:
+    """Stands for a part that did not start, so that only the lines which use it are lost."""
+
+    def __init__(self, error):
+        self.error = error
+
+    def __getattr__(self, _):
+        raise RuntimeError("a part did not start") from self.error
+
+
+def prepare(names, setting, patience, stack):
+    """Returns these parts when all are ready. `stack` ends them."""
+    deadline, parts = time.monotonic() + patience, {}
+    for name in filter(names.__contains__, PARTS):
+        parts[name] = PARTS[name](setting)
+        if not isinstance(parts[name], Head):
+            stack.callback(parts[name].close)
+
+    def ready(part):
+        try:
+            if isinstance(part, Worker):
+                part.wait_until_ready(max(deadline - time.monotonic(), 0))
+            elif isinstance(part, ServerProcess):
+                part.wait_until_ready()
+        except Exception as error:
+            part.close()
+            return Broken(error)
+        return part
+
+    return {name: ready(part) for name, part in parts.items()}
 
 
 def load(setting, address, job, share=1, clients=1):

@@ -48,6 +48,7 @@ def _output_chunk(data):
 class PythonServer:
     def __init__(self, setting):
         _keep_freed_memory()
+        torch.set_float32_matmul_precision("high")
         self.device = setting.device
         model = Denoiser.load(MODEL).to(self.device).requires_grad_(False)
         model.unet.forward = stock_unet(model.unet, [setting.cube], compute_type(self.device))

@@ -128,14 +128,8 @@ def job(setting, server, echo):
 
 
 def eight_clients(setting, server, echo, card, python_server):
-    ours, echoes, python = (
-        load(setting, address, setting.side, share, clients=8)
-        for address, share in [
-            (server.address, 1.5),
-            (echo.address, 1),
-            (python_server.listen(), 2),
-        ]
-    )
+    ours = load(setting, server.address, setting.side, 1.25, clients=8)
+    echoes = load(setting, echo.address, setting.side, clients=8)
     limits = {"the network's own rate": 1000 / card.network_ms()}
     limits["eight bare echoes"] = echoes["jobs_per_second"]
     lower = min(limits, key=limits.get)
@@ -144,6 +138,7 @@ def eight_clients(setting, server, echo, card, python_server):
     yield against(
         work, rate, "jobs/s", lower, limits[lower], at_least=0.85, aim=0.95, details=details
     )
+    python = load(setting, python_server.listen(), setting.side, 1.5, clients=8)
     peer = "grpcio around torch.compile"
     yield against(work, rate, "jobs/s", peer, python["jobs_per_second"], at_least=3)
 

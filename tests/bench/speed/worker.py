@@ -38,7 +38,9 @@ class Worker:
         self._process.start()
         other.close()
 
-    def wait_until_ready(self):
+    def wait_until_ready(self, seconds):
+        if not self._pipe.poll(seconds):
+            raise TimeoutError("it was not ready in time")
         self._receive()
 
     def close(self):
