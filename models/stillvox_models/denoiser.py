@@ -60,9 +60,12 @@ class Denoiser(nn.Module):
             partial.replace(folder / name)
 
     def estimate_sigma(self, image: Tensor, live: Tensor, rician: Tensor) -> Tensor:
+        return self.sigma_and_trust(image, live, rician)[0]
+
+    def sigma_and_trust(self, image: Tensor, live: Tensor, rician: Tensor) -> tuple[Tensor, Tensor]:
         rms = _rms(image, live)
-        sigma: Tensor = self.sigma_estimator(image / rms, live, rician)
-        return sigma * rms
+        sigma, trust = self.sigma_estimator(image / rms, live, rician)
+        return sigma * rms, trust
 
     def forward(
         self,

@@ -43,8 +43,11 @@ class SigmaEstimator(nn.Module):
         basis = functional.normalize(torch.stack([torch.ones_like(ramps[0]), *ramps]))
         weight.copy_(functional.normalize(weight - weight @ basis.T @ basis))
 
-    def forward(self, image: Tensor, live: Tensor, rician: Tensor) -> Tensor:
-        """`image` has a root mean square of 1 where `live` is 1. `rician` is (n, 1, 1, 1, 1)."""
+    def forward(self, image: Tensor, live: Tensor, rician: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the map, and each cell's trust before it is bounded.
+
+        `image` has a root mean square of 1 where `live` is 1. `rician` is (n, 1, 1, 1, 1).
+        """
         coverage = functional.avg_pool3d(live, CELL)
         # As a matrix product, because cuDNN's TF32 would not leave the filters blind to a constant.
         windows = functional.pad(image[:, 0], (1,) * 6).unfold(1, 4, 2).unfold(2, 4, 2)
@@ -56,11 +59,10 @@ class SigmaEstimator(nn.Module):
         hidden = on_channels(self.mix, torch.cat(features, 1))
         hidden = hidden + self.conv1(hidden.relu())
         hidden = hidden + self.conv2(hidden.relu())
-        correction, trust = on_channels(self.head, hidden.relu()).chunk(2, 1)
-        trust = (6 * trust.tanh()).exp() * (coverage + 1e-6)
+        correction, raw_trust = on_channels(self.head, hidden.relu()).chunk(2, 1)
+        trust = (6 * raw_trust.tanh()).exp() * (coverage + 1e-6)
         sums = torch.cat([trust * (typical + correction), trust], 1)
         # One box would show its edges around each trusted cell. Two make a tent.
         weighted, total = box_mean(box_mean(sums, self.smoothing), self.smoothing).chunk(2, 1)
         sigma = (weighted / total).exp()
-        fine: Tensor = functional.interpolate(sigma, image.shape[2:], mode="trilinear")
-        return fine
+        return functional.interpolate(sigma, image.shape[2:], mode="trilinear"), raw_trust

@@ -14,6 +14,8 @@ from stillvox_models.training.fields import Dice
 from stillvox_models.training.phantoms import Painter
 from stillvox_models.volumes import FOREGROUND, find_scans, read_scan
 
+_LEAST_NOISE = 1.5e-3
+
 
 def own_noise_of(voxels: Tensor) -> float:
     """The median size of the finest 3D Haar detail in the foreground, as a Gaussian's sigma."""
@@ -110,22 +112,22 @@ class Anatomy:
             self.scans = [Scan.of(torch.from_numpy(volume).to(device)) for volume in volumes]
 
     def draw(self) -> tuple[Tensor, float]:
-        """Returns (z, y, x) and its own noise, which is 0 only if it is made up."""
+        """Returns (z, y, x) and its own noise, which is 0 only for a constant."""
         kind = random.random()
         if kind < 0.015:
             level = random.choice((0.0, random.uniform(0.1, 1)))
             return torch.full((self.side,) * 3, level, device=self.device), 0.0
-        if kind < 0.14:
+        if kind < 0.115:
             steps = [random.choice((1, random.uniform(1, 3))), 1, 1]
-            return self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0], 0.0
+            return self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0], _LEAST_NOISE
         scan = random.choices(self.scans, [scan.weight for scan in self.scans])[0]
-        if kind < 0.36:
+        if kind < 0.34:
             cube, gain = self.resample(scan.voxels, [1, 1, 1], ["slice"] * 3)
         else:
             cube, gain = self._vary(scan)
         if random.random() < 0.1:
             cube = cube.lerp(self.painter.add_detail(cube), (cube * 8 - 0.4).clamp(0, 1))
-        return cube, max(scan.own_noise * gain, 1e-3)
+        return cube, max(scan.own_noise * gain, _LEAST_NOISE)
 
     def resample(
         self, voxels: Tensor, steps: list[float], kernels: list[str]
@@ -135,7 +137,7 @@ class Anatomy:
         for step, kernel in zip(steps, kernels, strict=True):
             matrix = _sampler(len(voxels), self.side, step, kernel, self.device)
             voxels = torch.tensordot(voxels, matrix, ([0], [1]))
-            gain *= (0.7 if kernel == "smooth" else 1) / max(step, 1) ** 0.5
+            gain *= (0.8 if kernel == "smooth" else 1) / max(step, 1) ** 0.5
         return voxels.clamp_min(0), gain
 
     def _vary(self, scan: Scan) -> tuple[Tensor, float]:
@@ -147,7 +149,7 @@ class Anatomy:
         # No scan is made coarser than about 80 voxels across.
         coarsest = max(max(voxels.shape) / 80, 1.1)
         step = math.exp(random.uniform(math.log(0.7), math.log(coarsest)))
-        kernel = "smooth" if random.random() < 0.25 else "fourier"
+        kernel = "smooth" if random.random() < 0.3 else "fourier"
         steps = [step * math.exp(random.gauss(0, 0.08)) for _ in range(3)]
         kernels = [kernel] * 3
         if scan.thick:

@@ -64,10 +64,11 @@ def _draw_noise(dice: Dice, window: Tensor) -> tuple[Tensor, Tensor]:
 
 def _draw_level(dice: Dice, own_noise: Tensor) -> Tensor:
     """Near a scan's own noise the network would learn to keep noise."""
-    least = torch.where(dice.chance(0.25), 0.004, 0.035).maximum(2 * own_noise)
-    level = least * (0.28 / least) ** dice.uniform()
-    # An image with next to no noise must come back as it is.
-    return torch.where((own_noise == 0) & dice.chance(0.2), dice.log_uniform(3e-6, 4e-3), level)
+    least = torch.where(dice.chance(0.28), 0.003, 0.035).maximum(2 * own_noise)
+    level = least * (0.26 / least) ** dice.uniform()
+    # A constant must come back as it is. Anatomy this clean would teach the estimator to take a
+    # real scan's noise for texture.
+    return torch.where((own_noise == 0) & dice.chance(0.4), dice.log_uniform(3e-6, 4e-3), level)
 
 
 def _draw_variation(dice: Dice, clean: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def _draw_variation(dice: Dice, clean: Tensor) -> Tensor:
     cells = functional.avg_pool3d(clean, 4)
     cells = torch.where(dice.chance(0.5), cells, functional.max_pool3d(cells, 3, 1, 1))
     body = (cells / dice.uniform(0.03, 0.12)).clamp_max(1).square()
-    air = torch.where(dice.chance(0.2), dice.log_uniform(0.05, 0.7), 1)
+    air = torch.where(dice.chance(0.22), dice.log_uniform(0.03, 0.7), 1)
     quiet: Tensor = functional.interpolate(air + (1 - air) * body, dice.shape, mode="trilinear")
     return ((slow + fast) * dice.chance(0.3)).exp() * quiet
 
@@ -122,7 +123,8 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
 
     # Where the anatomy went through a filter, the noise may have too.
     kind = dice.uniform()
-    window, correlated = _draw_window(dice, patches.slice_axis, twofold=kind < 0.09), kind < 0.2
+    window = _draw_window(dice, patches.slice_axis, twofold=kind < 0.09)
+    correlated = kind < torch.where(level > 0.035, 0.18, 0.45)
     clean = _filter(clean, torch.where(kind < 0.45, window, 1))
     # Grain stands for texture and for the noise of a reference: it is not the noise to remove.
     grainy = (kind < 0.45) & (level > 0.035) & (dice.chance(0.3) | ~correlated)

@@ -33,10 +33,13 @@ def _means(values: Tensor, batch: Batch, air: float) -> Tensor:
 
 def losses(model: Denoiser, batch: Batch) -> Tensor:
     """The denoiser's loss and the sigma estimator's."""
-    estimate = model.estimate_sigma(batch.noisy, batch.live, batch.rician).clamp_min(1e-8)
+    estimate, trust = model.sigma_and_trust(batch.noisy, batch.live, batch.rician)
+    estimate = estimate.clamp_min(1e-8)
     # Fine texture passes for a scan's own noise, so where there is much the aim is a little low.
     aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise)).clamp_min(2e-5)
-    miss = _means((estimate / aim).log().abs(), batch, air=0.1)
+    miss = _means((estimate / aim).log().abs(), batch, air=0.1).mean()
+    # A cell that is trusted far more than the rest would print the smoothing's outline on the map.
+    miss = miss + 0.02 * trust.square().mean()
 
     # Given the estimate, the UNet learns what its errors are.
     sigma = torch.where(batch.blind, estimate.detach(), batch.sigma)
@@ -46,7 +49,7 @@ def losses(model: Denoiser, batch: Batch) -> Tensor:
     error = _means((denoised - batch.clean).square(), batch, air=0.2) / variance
     # The logarithm makes a decibel worth the same at every noise level; the constant keeps an
     # empty patch from outweighing the rest.
-    return torch.stack([(error + 0.01).log().mean(), miss.mean()])
+    return torch.stack([(error + 0.01).log().mean(), miss])
 
 
 class Stepper:
