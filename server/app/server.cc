@@ -101,11 +101,7 @@ void Server::Reload(bool retry) {
 
 absl::Status Server::Tick() {
   calls_.CheckStalls();
-  // On another thread, so that a device that hangs cannot stop the watchdog.
-  if (memory_.NeedsTrim() &&
-      (!trimming_.valid() || trimming_.wait_for(Seconds::zero()) == std::future_status::ready)) {
-    trimming_ = std::async(std::launch::async, &JobMemory::Trim, &memory_);
-  }
+  memory_.Trim();
   absl::Status health = engine_.CheckHealth();
   if (!health.ok()) Drain();
   return health;

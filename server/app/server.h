@@ -3,7 +3,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <future>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -68,7 +67,6 @@ class Server : private Observer {
   const std::unique_ptr<Metrics> metrics_;
   Tokens tokens_;
   JobMemory memory_;
-  std::future<void> trimming_;
   ModelStore models_;
   Engine engine_;
   CallRegistry calls_;

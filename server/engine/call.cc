@@ -107,8 +107,9 @@ absl::Status Call::RequestAdmission(JobSpec spec) {
 }
 
 absl::Status Call::Admit() {
+  ABSL_RETURN_IF_ERROR(pending_->memory->Map());
+  if (!pending_->memory->granted()) return absl::OkStatus();
   const std::unique_ptr<Pending> pending = std::move(pending_);
-  ABSL_RETURN_IF_ERROR(pending->memory->Map());
   auto job = std::make_shared<Job>(std::move(pending->plan), std::move(pending->memory),
                                    std::move(pending->model), Waker());
   active_ = std::make_shared<Active>(std::move(job), services_.clock());

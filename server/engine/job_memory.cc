@@ -38,26 +38,42 @@ std::unique_ptr<JobMemory::Lease> JobMemory::Request(int64_t bytes, bool urgent,
   const MemoryBudget::Ticket ticket = ++last_ticket_;
   const MemoryBudget::Answer answer = budget_.Request(ticket, bytes, urgent);
   if (answer == MemoryBudget::Answer::kRefused) return nullptr;
-  if (answer == MemoryBudget::Answer::kWaiting) waiting_[ticket] = std::move(on_granted);
-  return std::make_unique<Lease>(*this, ticket, bytes);
+  if (answer == MemoryBudget::Answer::kWaiting) waiting_[ticket] = on_granted;
+  return std::make_unique<Lease>(*this, ticket, bytes, std::move(on_granted));
 }
 
-void JobMemory::Evict(const std::function<bool(const Block&)>& should) {
+void JobMemory::Evict(const std::function<bool(const Block&)>& should, const Lease* lease) {
   std::unique_lock lock(mutex_);
+  std::erase_if(evictions_, [](const std::future<void>& eviction) {
+    return eviction.wait_for(Seconds::zero()) == std::future_status::ready;
+  });
+  std::vector<Block> blocks;
   while (!kept_.empty() && should(kept_.front())) {
-    Block block = std::move(kept_.front());
+    kept_bytes_ -= std::ssize(kept_.front().bytes);
+    blocks.push_back(std::move(kept_.front()));
     kept_.pop_front();
-    kept_bytes_ -= std::ssize(block.bytes);
-    lock.unlock();
-    block.page_lock.reset();
-    munmap(block.bytes.data(), block.bytes.size());
-    lock.lock();
   }
-}
-
-bool JobMemory::NeedsTrim() const {
-  const std::lock_guard lock(mutex_);
-  return !kept_.empty() && clock_() - kept_.front().unused_since > kKeepTime;
+  const auto unmap = [](std::vector<Block> evicted) {
+    for (Block& block : evicted) {
+      block.page_lock.reset();
+      munmap(block.bytes.data(), block.bytes.size());
+    }
+  };
+  if (std::ranges::none_of(blocks, [](const Block& b) { return b.page_lock != nullptr; })) {
+    lock.unlock();
+    return unmap(std::move(blocks));
+  }
+  // No ticket is 0.
+  const MemoryBudget::Ticket ticket = lease != nullptr ? lease->ticket_ : 0;
+  if (lease != nullptr) waiting_[ticket] = lease->on_granted_;
+  evictions_.push_back(
+      std::async(std::launch::async, [this, unmap, ticket, blocks = std::move(blocks)]() mutable {
+        unmap(std::move(blocks));
+        std::unique_lock again(mutex_);
+        const auto waiter = waiting_.extract(ticket);
+        again.unlock();
+        if (waiter) waiter.mapped()();
+      }));
 }
 
 void JobMemory::Trim() {
@@ -76,6 +92,7 @@ bool JobMemory::Lease::granted() const {
 }
 
 absl::Status JobMemory::Lease::Map() {
+  if (data() != nullptr) return absl::OkStatus();
   {
     const std::lock_guard lock(owner_.mutex_);
     // The newest block is the likeliest to be in the cache, and leaves spare ones to grow old.
@@ -96,14 +113,17 @@ absl::Status JobMemory::Lease::Map() {
     owner_.used_bytes_ += bytes_;
   }
   madvise(data(), bytes_, MADV_HUGEPAGE);
-  owner_.Evict(
-      [this](const Block&) { return owner_.used_bytes_ + owner_.kept_bytes_ > owner_.capacity_; });
+  const auto is_over = [this](const Block&) {
+    return owner_.used_bytes_ + owner_.kept_bytes_ > owner_.capacity_;
+  };
+  owner_.Evict(is_over, this);
   return absl::OkStatus();
 }
 
 void JobMemory::Lease::PageLock(const PageLocker& locker) {
   std::call_once(locking_, [&] {
-    if (block_.jobs == 0 || block_.page_lock || bytes_ > kMostLockedBytes) return;
+    if (!block_.reused || bytes_ > kMostLockedBytes) return;
+    if (std::exchange(block_.tried_to_lock, true)) return;
     block_.page_lock = locker(block_.bytes);
   });
 }
@@ -113,7 +133,7 @@ JobMemory::Lease::~Lease() {
   {
     const std::lock_guard lock(owner_.mutex_);
     if (!block_.bytes.empty()) {
-      ++block_.jobs;
+      block_.reused = true;
       block_.unused_since = owner_.clock_();
       owner_.kept_.push_back(std::move(block_));
       owner_.kept_bytes_ += bytes_;

@@ -5,11 +5,13 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <optional>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/schedule/memory_budget.h"
@@ -24,9 +26,9 @@ class JobMemory {
  private:
   struct Block {
     std::span<std::byte> bytes;
-    int64_t jobs = 0;
-    // Set by the first attempt, whether or not that succeeds.
-    std::optional<std::shared_ptr<void>> page_lock;
+    bool reused = false;
+    bool tried_to_lock = false;
+    std::shared_ptr<void> page_lock;
     Time unused_since;
   };
 
@@ -37,14 +39,16 @@ class JobMemory {
   // One job's claim, which is granted or still waits.
   class Lease {
    public:
-    Lease(JobMemory& owner, MemoryBudget::Ticket ticket, int64_t bytes)
-        : owner_(owner), ticket_(ticket), bytes_(bytes) {}
+    Lease(JobMemory& owner, MemoryBudget::Ticket ticket, int64_t bytes,
+          std::function<void()> on_granted)
+        : owner_(owner), ticket_(ticket), bytes_(bytes), on_granted_(std::move(on_granted)) {}
     Lease(const Lease&) = delete;
     Lease& operator=(const Lease&) = delete;
     ~Lease();
 
     bool granted() const;
-    // Once, when granted. The block is page-aligned and holds whatever it held before.
+    // When granted; a second call does nothing. The block is page-aligned and holds whatever it
+    // held before. If page-locked blocks must make room for it, the lease waits once more.
     absl::Status Map();
     std::byte* data() const { return block_.bytes.data(); }
     // Before each use by a device, from any thread. Locking costs more than it saves one job, so a
@@ -52,9 +56,12 @@ class JobMemory {
     void PageLock(const PageLocker& locker);
 
    private:
+    friend class JobMemory;
+
     JobMemory& owner_;
     const MemoryBudget::Ticket ticket_;
     const int64_t bytes_;
+    const std::function<void()> on_granted_;
     Block block_;
     std::once_flag locking_;
   };
@@ -75,9 +82,7 @@ class JobMemory {
   // `on_granted` is called later, from any thread; it must not block.
   std::unique_ptr<Lease> Request(int64_t bytes, bool urgent, std::function<void()> on_granted);
 
-  // Whether a block has been unused for kKeepTime.
-  bool NeedsTrim() const;
-  // Returns such blocks to the system. Unlocking their pages can wait for a device.
+  // Returns the blocks that have been unused for kKeepTime to the system.
   void Trim();
 
   int64_t capacity() const { return capacity_; }
@@ -85,7 +90,9 @@ class JobMemory {
 
  private:
   // Unmaps the oldest kept blocks for as long as `should`, which runs under the lock, says so.
-  void Evict(const std::function<bool(const Block&)>& should);
+  // Unlocking pages waits for a device, which may hang. So that is left to a thread of its own, for
+  // which `lease`, unless it is null, has to wait.
+  void Evict(const std::function<bool(const Block&)>& should, const Lease* lease = nullptr);
 
   const int64_t capacity_;
   const Clock clock_;
@@ -96,6 +103,8 @@ class JobMemory {
   std::deque<Block> kept_;
   int64_t kept_bytes_ = 0;
   int64_t used_bytes_ = 0;
+  // Last, so that they end before anything that they use.
+  std::vector<std::future<void>> evictions_;
 };
 
 }  // namespace stillvox

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <deque>
 #include <fstream>
+#include <latch>
 #include <random>
 
 #include "tests/support/call_harness.h"
@@ -241,29 +242,50 @@ TEST(JobMemoryTest, ReusesBlocksAndKeepsThemWithinTheBudget) {
 
 TEST(JobMemoryTest, LocksABlockOnceWhenItIsReusedAndUnlocksItBeforeUnmapping) {
   for (const bool refused : {false, true}) {
-    FakeClock clock;
-    JobMemory memory(1 << 20, clock.clock());
     std::string events;
     const auto lock = [&](std::span<std::byte> block) -> std::shared_ptr<void> {
       events += 'L';
       if (refused) return nullptr;
       // Reading a block that has been unmapped would crash.
-      return {block.data(), [&](std::byte* data) { events += static_cast<char>(*data); }};
+      return {block.data(), [&](const std::byte* data) { events += static_cast<char>(*data); }};
     };
-    for (int job = 0; job < 3; ++job) {
-      const auto lease = memory.Request(600'000, false, nullptr);
-      ASSERT_TRUE(lease->Map().ok());
-      *lease->data() = std::byte{'U'};
-      lease->PageLock(lock);
-      lease->PageLock(lock);
-      events += 'j';
+    {
+      FakeClock clock;
+      JobMemory memory(1 << 20, clock.clock());
+      for (int job = 0; job < 3; ++job) {
+        const auto lease = memory.Request(600'000, false, nullptr);
+        ASSERT_TRUE(lease->Map().ok());
+        *lease->data() = std::byte{'U'};
+        lease->PageLock(lock);
+        lease->PageLock(lock);
+        events += 'j';
+      }
     }
-    EXPECT_FALSE(memory.NeedsTrim());
-    clock.Advance(2 * JobMemory::kKeepTime);
-    EXPECT_TRUE(memory.NeedsTrim());
-    memory.Trim();
     EXPECT_EQ(events, refused ? "jLjj" : "jLjjU");
   }
+}
+
+TEST(JobMemoryTest, UnlockingThatHangsHoldsUpOnlyTheJobThatNeedsTheRoom) {
+  std::latch device(1);
+  Core core({.memory_budget = 1 << 20});
+  for (int job = 0; job < 2; ++job) {
+    const auto lease = core.memory.Request(600'000, false, nullptr);
+    ASSERT_TRUE(lease->Map().ok());
+    lease->PageLock([&](std::span<std::byte> block) {
+      return std::shared_ptr<void>(block.data(), [&](void*) { device.wait(); });
+    });
+  }
+  const Volume large(32, 32, 80), small(8, 8, 8);
+  FakeClient client(core);
+  client.SendHeader(large.spec);
+  Advance(core, 100);
+  core.memory.Trim();
+  EXPECT_EQ(small.Run(core).output(), small.voxels);
+  EXPECT_FALSE(client.answer().accepted);
+  device.count_down();
+  client.SendChunk(large.bytes());
+  client.CloseInput();
+  EXPECT_EQ(client.AwaitEnd().output(), large.voxels);
 }
 
 float ShiftOf(Core& core, const char* name, uint32_t version = 0) {
