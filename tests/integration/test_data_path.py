@@ -11,6 +11,7 @@ from support.server_process import ServerProcess
 from torch import Tensor, nn
 
 SHAPE = (37, 41, 53)
+FLAGS = ["--workers-per-device", 3, "--memory-budget", "16MiB"]
 
 
 class Double(nn.Module):
@@ -32,7 +33,7 @@ def server(request, bin_dir, tmp_path_factory):
     for name, network in [("double", Double()), ("least", Least())]:
         torch.jit.script(network).save(file)
         install("torchscript", file, models / name, flags)
-    with serve(bin_dir, models, request.param, "--workers-per-device", 3) as running:
+    with serve(bin_dir, models, request.param, *FLAGS) as running:
         yield running
 
 
@@ -77,6 +78,13 @@ def test_seams_have_the_same_bits_whoever_blends_them(server, client):
     assert len(np.unique(np.round(np.frombuffer(alone[0], "f4") - images[0].ravel()))) > 100
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(run, 3 * images)) == 3 * alone
+
+
+def test_reused_blocks_make_room_for_jobs_of_other_sizes(client):
+    for slices in 200, 260, 330, 200:
+        image = noisy(slices, 41, 53)
+        for _ in range(3):
+            assert client.denoise(image, model="double", sigma=1).same_bits(2 * image)
 
 
 def test_a_result_that_is_not_finite_fails_its_job_wherever_it_lies(client):
