@@ -5,8 +5,7 @@
 namespace stillvox::kernels::group_norm {
 namespace {
 
-// Turns a group's partial sums into its gradient maps. The whole card waits for this, so there is
-// one round of loads. A warp takes a channel at a time.
+// Turns a group's partial sums into its gradient maps. The whole card waits for this.
 template <typename T>
 __device__ void FinishGroup(const GroupNormProblem& problem, const GroupNormGradients& gradients,
                             const OwnGroup& own, int chunks,
@@ -17,15 +16,15 @@ __device__ void FinishGroup(const GroupNormProblem& problem, const GroupNormGrad
   const int count = own.channels.count;
   const float mean = static_cast<const float*>(gradients.mean)[own.index];
   const float variance = static_cast<const float*>(gradients.variance)[own.index];
+  const Team team(count);
+  GradientSums<double> share;
+  team.ForChunks(memory.partials + own.row * chunks, chunks,
+                 [&](const GradientSums<float>& part) { share.Merge(part); });
+  double merged[] = {share.count, share.centred, share.dz, share.dz_centred};
+  SumLanes(merged, team.lanes);
   __syncthreads();
-#pragma unroll 1
-  for (int c = threadIdx.x / 32; c < count; c += kWarps) {
-    GradientSums<double> sums;
-    ForChunks(memory.partials + (own.row + c) * chunks, chunks,
-              [&](const GradientSums<float>& part) { sums.Merge(part); });
-    double values[] = {sums.count, sums.centred, sums.dz, sums.dz_centred};
-    SumLanes(values, 32);
-    if (threadIdx.x % 32 == 0) channel_sums[c] = {values[0], values[1], values[2], values[3]};
+  if (team.has_channel && team.lane == 0) {
+    channel_sums[team.channel] = {merged[0], merged[1], merged[2], merged[3]};
   }
   const Channel channel(problem, own.parameters);
   const Group group(mean, variance, problem.eps);

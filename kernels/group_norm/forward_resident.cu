@@ -60,8 +60,7 @@ __device__ Moments<float> MeasurePiece(const Pieces& pieces, const Run& run, Rin
   return {total, centre + shift, squares - distances * shift};
 }
 
-// Turns a group's partial moments into its maps. The whole card waits for this, so there is one
-// round of loads. A warp takes a channel at a time.
+// Turns a group's partial moments into its maps. The whole card waits for this.
 __device__ void FinishGroup(const GroupNormProblem& problem, const GroupNormOutputs& outputs,
                             const OwnGroup& own, int chunks,
                             const ForwardWorkspace<float>& memory) {
@@ -72,16 +71,14 @@ __device__ void FinishGroup(const GroupNormProblem& problem, const GroupNormOutp
   // The count, and distances from this and their squares, for which float64 has digits to spare.
   const float pivot = partials->mean;
   double sums[3] = {};
-#pragma unroll 1
-  for (int c = threadIdx.x / 32; c < count; c += kWarps) {
-    const Fetched pre(problem.pre, own.item, own.channels.first + c);
-    ForChunks(partials + c * chunks, chunks, [&](const Moments<float>& part) {
-      const double distance = (part.mean - double{pivot}) + pre.Value(problem.pre);
-      sums[0] += part.count;
-      sums[1] += part.count * distance;
-      sums[2] += part.m2 + part.count * distance * distance;
-    });
-  }
+  const Team team(count);
+  const Fetched pre(problem.pre, own.item, own.channels.first + min(team.channel, count - 1));
+  team.ForChunks(partials, chunks, [&](const Moments<float>& part) {
+    const double distance = (part.mean - double{pivot}) + pre.Value(problem.pre);
+    sums[0] += part.count;
+    sums[1] += part.count * distance;
+    sums[2] += part.m2 + part.count * distance * distance;
+  });
   SumWarps(sums, shared, count);
   if (threadIdx.x >= count) return;
   const double share = 1 / sums[0];

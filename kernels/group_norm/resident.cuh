@@ -48,23 +48,6 @@ __device__ void WritePartial(const GroupNormProblem& problem, const Pieces& piec
   }
 }
 
-// A warp visits a channel's partial results, and some empty ones.
-template <typename Partial, typename Visit>
-__device__ void ForChunks(const Partial* partials, int chunks, Visit visit) {
-  // Enough for a chunk on each of a large card's processors.
-  constexpr int kBatch = 5;
-#pragma unroll 1
-  for (int first = threadIdx.x % 32; first < chunks; first += 32 * kBatch) {
-    Partial batch[kBatch];
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      if (first + 32 * i < chunks) batch[i] = partials[first + 32 * i];
-    }
-#pragma unroll
-    for (const Partial& partial : batch) visit(partial);
-  }
-}
-
 // A group that a block finishes. Thread c has its channel c.
 struct OwnGroup {
   __device__ OwnGroup(const GroupNormProblem& problem, unsigned index)
@@ -81,6 +64,43 @@ struct OwnGroup {
   // Its first channel's, in an array of (items, channels).
   int64_t row;
   FetchedChannel parameters;
+};
+
+// Neighbouring lanes that read one channel's partial results. A group's channels all get theirs at
+// once.
+struct Team {
+  __device__ explicit Team(int channels)
+      : bits(Bits(channels)),
+        lanes(1 << bits),
+        channel(threadIdx.x >> bits),
+        lane(threadIdx.x & (lanes - 1)),
+        has_channel(channel < channels) {}
+
+  __device__ static int Bits(int channels) {
+    return min(5, __clz(channels - 1) - __clz(kGroupThreads - 1));
+  }
+
+  // Visits the lane's share, and some empty results. `partials` is (the group's channels, chunks).
+  template <typename Partial, typename Visit>
+  __device__ void ForChunks(const Partial* partials, int chunks, Visit visit) const {
+    // With that a warp takes a chunk from each of a large card's processors in one round.
+    constexpr int kBatch = 5;
+    if (!has_channel) return;
+    partials += int64_t{channel} * chunks;
+#pragma unroll 1
+    for (int first = lane; first < chunks; first += lanes * kBatch) {
+      Partial batch[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + lanes * i < chunks) batch[i] = partials[first + lanes * i];
+      }
+#pragma unroll
+      for (const Partial& partial : batch) visit(partial);
+    }
+  }
+
+  int bits, lanes, channel, lane;
+  bool has_channel;
 };
 
 // Calls finish(OwnGroup) for the block's share of the groups, between two meetings of all blocks.

@@ -70,7 +70,7 @@ class ColumnSums {
   const Pieces& pieces_;
 };
 
-// Gives each of a warp's first `lanes` lanes the sums over them. The others must hold zeros.
+// Gives each lane the sums over its aligned run of `lanes` lanes, rounded up to a power of two.
 template <int N>
 __device__ void SumLanes(double (&values)[N], int lanes) {
 #pragma unroll 1
