@@ -1,9 +1,11 @@
-// Chooses between the tensor-core and the plain kernels, and finishes the bias gradient.
+// Chooses a march, a sweep or the plain kernels, in that order, and finishes the bias gradient.
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
 
 #include "kernels/attention/launchers.cuh"
+#include "kernels/attention/march_plan.cuh"
+#include "kernels/common/hopper.h"
 #include "kernels/common/launch.cuh"
 
 namespace stillvox::kernels::attention {
@@ -64,12 +66,14 @@ Card CurrentCard() {
 }
 
 size_t QueryScalarBytes(const AttentionSpec& spec) {
-  return spec.batch * spec.heads * Windows(spec).voxels() * 8;
+  const Voxel extent = Windows(spec).extent;
+  return spec.batch * spec.heads * extent[0] * extent[1] * ScalarPitch(extent[2]) * 8;
 }
 
 }  // namespace
 
 Status ForwardOnGpu(const ForwardCall& call, cudaStream_t stream) {
+  if (UseHopper() && MarchForward(call, stream)) return gpu::LaunchStatus(kName);
   const auto plan = PlanSweep(call.spec, Pass::kForward, false, CurrentCard());
   if (plan && AreWithinReach(call.spec, call.inputs.k, call.inputs.v)) {
     SweepForward(call, *plan, stream);
@@ -82,7 +86,8 @@ Status ForwardOnGpu(const ForwardCall& call, cudaStream_t stream) {
 size_t BackwardWorkspaceBytesOnGpu(const AttentionSpec& spec) {
   if (spec.bias == AttentionBias::kNone) return QueryScalarBytes(spec);
   const auto plan = PlanSweep(spec, Pass::kQueryGradients, true, CurrentCard());
-  const int64_t shares = std::max(plan ? plan->blocks : 0, kPlainBiasShares * spec.heads);
+  const int64_t shares = std::max({plan ? plan->blocks : 0, kPlainBiasShares * spec.heads,
+                                   (UseHopper() ? MarchBiasShares(spec) : 0) * spec.heads});
   return QueryScalarBytes(spec) +
          shares * Windows(spec).tap_count() * std::max(SizeOf(spec.type), 4);
 }
@@ -95,8 +100,12 @@ Status BackwardOnGpu(const BackwardCall& call, void* memory, cudaStream_t stream
   const auto queries = PlanSweep(spec, Pass::kQueryGradients, want_bias, card);
   const auto keys = PlanSweep(spec, Pass::kKeyGradients, false, card);
   int64_t shares = kPlainBiasShares;
-  if (queries && keys &&
-      AreWithinReach(spec, call.inputs.q, call.inputs.k, call.inputs.v, call.gradients.out)) {
+  if (UseHopper() && MarchQueryGradients(call, workspace, stream) &&
+      MarchKeyGradients(call, workspace, stream)) {
+    shares = MarchBiasShares(spec);
+  } else if (queries && keys &&
+             AreWithinReach(spec, call.inputs.q, call.inputs.k, call.inputs.v,
+                            call.gradients.out)) {
     SweepQueryGradients(call, *queries, workspace, stream);
     SweepKeyGradients(call, *keys, workspace, stream);
     shares = queries->blocks / spec.heads;

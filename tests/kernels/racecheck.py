@@ -3,6 +3,7 @@
 The tests cannot serve for that: their references call cuBLAS, whose kernels fault under it.
 """
 
+import dataclasses
 import itertools
 
 import torch
@@ -30,6 +31,12 @@ def run_attention():
     for seed in range(30):
         case = test_attention.random_case(seed, max_voxels=400)
         case.run(*case.tensors("cuda"))
+    for seed in range(12):
+        case = dataclasses.replace(test_attention.marching_case(seed), batch=1, heads=1)
+        case.run(*case.tensors("cuda"))
+    for case, side, share in test_attention.SKIPPING.values():
+        mask = test_attention.cubes(case, side, share, "cuda")
+        test_attention.attend_live(case, *case.tensors("cuda")[0], mask)
 
 
 def run_convolution():

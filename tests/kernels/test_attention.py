@@ -101,18 +101,84 @@ def test_corner_cases_match_the_definition(device, name):
     NAMED[name].check(*NAMED[name].tensors(device))
 
 
+def marching_case(seed):
+    """One of the cases that have kernels of their own on Hopper."""
+    rng = random.Random(seed)
+    window, size = [(5, 32), (7, 64)][seed % 2]
+    edge = ["cut", "shift"][seed // 2 % 2]
+    least = window if edge == "shift" else 1
+    while math.prod(extent := [least + rng.randrange(22) for _ in range(3)]) > 3000:
+        pass
+    return Case(
+        tuple(extent),
+        (window,) * 3,
+        edge=edge,
+        bias=["relative", "slot", None][seed // 4 % 3],
+        masked=edge == "cut" and rng.random() < 0.25,
+        batch=rng.randint(1, 2),
+        heads=rng.randint(1, 3),
+        size=size,
+        dtype=rng.choice([torch.float16, torch.bfloat16]),
+    )
+
+
+@pytest.fixture(params=["on", "off"])
+def hopper(request, monkeypatch):
+    """The GPU, with Hopper's own kernels and then with those of every other card."""
+    if not torch.cuda.is_available():
+        pytest.skip("no GPU")
+    monkeypatch.setenv("STILLVOX_HOPPER", request.param)
+    return "cuda"
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_the_usual_windows_match_the_definition(hopper, seed):
+    case = marching_case(seed)
+    case.check(*case.tensors(hopper))
+
+
+@pytest.mark.parametrize("edge", ["cut", "shift"])
+@pytest.mark.parametrize(("window", "size"), [(5, 32), (7, 64)])
+def test_every_way_for_a_patch_to_meet_a_face(hopper, window, size, edge):
+    least, side = (window, window) if edge == "shift" else (1, 4)
+    for n in range(least, least + 17):
+        for extent in (n, side, side), (side, n, side + 1), (side + 1, side, n):
+            case = Case(extent, (window,) * 3, edge=edge, batch=1, heads=1, size=size)
+            case.check(*case.tensors(hopper))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_hopper_has_kernels_of_its_own_until_they_are_turned_off(monkeypatch, seed):
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("no Hopper GPU")
+    case = dataclasses.replace(marching_case(seed), masked=False)
+    for setting, wanted in ("on", 3), ("off", 0):
+        monkeypatch.setenv("STILLVOX_HOPPER", setting)
+        with torch.profiler.profile(acc_events=True) as profile:
+            case.run(*case.tensors("cuda"))
+            torch.cuda.synchronize()
+        assert len({event.name for event in profile.events() if "March" in event.name}) == wanted
+
+
+WIDE = Case((8, 9, 7), (7, 7, 7), size=64)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:3])
 @pytest.mark.parametrize(("gain", "offset"), [(8, 0), (1, 200), (1, -200)])
-def test_logits_far_from_zero(device, dtype, gain, offset):
-    case = Case(dtype=dtype, batch=1)
+@pytest.mark.parametrize("case", [Case(), Case(window=(3, 5, 5)), WIDE])
+def test_logits_far_from_zero(device, case, dtype, gain, offset):
+    case = dataclasses.replace(case, dtype=dtype, batch=1)
     (q, k, v, bias), mask, upstream = case.tensors(device)
     case.check([q * gain, k, v, bias * gain + offset], mask, upstream)
 
 
-def test_a_bias_of_minus_infinity_blocks_its_taps(device):
-    case = Case(batch=1)
+@pytest.mark.parametrize("value", [-torch.inf, -1e9])
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("case", [Case(), Case(window=(3, 5, 5)), WIDE])
+def test_a_hugely_negative_bias_blocks_its_taps(device, case, side, value):
     tensors, mask, upstream = case.tensors(device)
-    tensors[3][:, 5:] = -torch.inf
+    middle = case.window[0] - 1
+    tensors[3][:, slice(middle) if side == "before" else slice(middle + 1, None)] = value
     case.check(tensors, mask, upstream)
 
 
@@ -143,6 +209,7 @@ SKIPPING = {
     "small cubes": (Case(extent=(7, 13, 18), heads=4, dtype=torch.bfloat16), 2, 0.45),
     "single voxels": (Case(extent=(5, 9, 11)), 1, 0.3),
     "mostly air, and deep": (Case(extent=(131, 5, 9), batch=1), 2, 0.05),
+    "window 3": (Case((30, 10, 19), (3, 3, 3)), 4, 0.45),
     "window 7": (Case((25, 10, 7), (7, 7, 7), size=64, batch=1), 2, 0.45),
     "shifted and dilated": (Case((27, 9, 10), (3, 3, 5), (2, 1, 2), "shift", size=16), 4, 0.45),
     "float32": (Case(dtype=torch.float32), 2, 0.45),
@@ -184,9 +251,19 @@ def test_skipping_has_no_gradient(device):
         attend_live(case, q.requires_grad_(), *others, mask).sum().backward()
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_bits_depend_on_neither_the_run_nor_the_batch(device, dtype):
-    case = Case(extent=(6, 7, 9) if device == "cpu" else (41, 30, 35), batch=3, dtype=dtype)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(),
+        Case(dtype=torch.float32),
+        Case(window=(3, 5, 5)),
+        Case((7, 7, 7), (7, 7, 7), size=64),
+        Case((7, 7, 7), (7, 7, 7), edge="shift", size=64),
+    ],
+)
+def test_bits_depend_on_neither_the_run_nor_the_batch(device, case):
+    extent = case.extent if device == "cpu" else (41, 30, 35)
+    case = dataclasses.replace(case, extent=extent, batch=3)
     (*qkv, bias), mask, upstream = case.tensors(device)
     together = case.run([*qkv, bias], mask, upstream)
     assert all(map(torch.equal, together, case.run([*qkv, bias], mask, upstream)))
@@ -200,28 +277,29 @@ def test_bits_depend_on_neither_the_run_nor_the_batch(device, dtype):
     [
         Case((32, 32, 32), batch=4),
         Case((68, 37, 45), batch=1, masked=True),
+        Case((37, 30, 45), edge="shift", batch=1),
+        Case((32, 32, 32), (7, 7, 7), batch=1, heads=4, size=64),
         Case((32, 32, 32), (7, 7, 7), edge="shift", batch=1, heads=4, size=64),
     ],
 )
-def test_large_volumes_on_tensor_cores_match_float64(case, dtype):
-    if not torch.cuda.is_available():
-        pytest.skip("no GPU")
-    tensors, mask, upstream = dataclasses.replace(case, dtype=dtype).tensors("cuda")
+def test_large_volumes_on_tensor_cores_match_float64(hopper, case, dtype):
+    tensors, mask, upstream = dataclasses.replace(case, dtype=dtype).tensors(hopper)
     exact = case.run([t.double() for t in tensors], mask, upstream)
     for ours, wanted in zip(case.run(tensors, mask, upstream), exact, strict=True):
         assert (ours - wanted).abs().max() <= 2 * torch.finfo(dtype).eps * wanted.abs().max()
 
 
-def test_more_than_2_to_the_31_elements():
+@pytest.mark.parametrize("window", [3, 5])
+def test_more_than_2_to_the_31_elements(window):
     if not torch.cuda.is_available() or torch.cuda.mem_get_info()[0] < 40 << 30:
         pytest.skip("needs 40 GiB on a GPU")
-    case = Case(window=(3, 3, 3))
+    case = Case(window=(window,) * 3)
     x = torch.randn(1, 260, 256, 256, 4, 32, device="cuda", dtype=torch.float16).movedim(4, 1)
-    bias = torch.randn(4, 5, 5, 5, device="cuda")
+    bias = torch.randn(4, *[2 * window - 1] * 3, device="cuda")
     whole = case.run([x, x, x, bias], None, x)
     end = x[:, :, -8:].clone()
-    # The crop's first plane lacks keys. That changes the rounding of the plane that shares its
-    # warp, and the gradients next to both.
+    # The crop's first planes lack keys. That changes the rounding of a plane that shares their
+    # warp, and the gradients next to them.
     for ours, wanted in zip(whole[:4], case.run([end, end, end, bias], None, end)[:4], strict=True):
         assert torch.equal(ours[:, :, -4:], wanted[:, :, -4:])
 
@@ -236,8 +314,9 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_strides_change_no_bit(device, layout):
-    case = Case(extent=(3, 5, 6), window=(3, 3, 3))
+@pytest.mark.parametrize("window", [3, 5])
+def test_strides_change_no_bit(device, layout, window):
+    case = Case(extent=(3, 5, 6), window=(window,) * 3)
     (*qkv, bias), mask, upstream = case.tensors(device)
     *qkv, upstream = (LAYOUTS[layout](t) for t in [*qkv, upstream])
     ours = case.run([*qkv, bias.mT.contiguous().mT], mask, upstream)
