@@ -46,6 +46,10 @@ __device__ __forceinline__ void CopyAsync8(void* target, const void* source) {
                : "memory");
 }
 
+__device__ __forceinline__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void CommitCopies() {
   asm volatile("cp.async.commit_group;" ::: "memory");

@@ -21,9 +21,8 @@ template <int kIn, int kSlice>
 struct CubeLayout {
   static constexpr int kPieceChannels = kIn < 8 ? kIn : 8;
   static constexpr int kPieces = kIn / kPieceChannels;  // Of a voxel.
-  static constexpr int kSteps = CeilDiv(kIn, kDepth);
   static constexpr int kOperandBytes = 3 * kSlice * kDepth * 2;
-  static constexpr int kWeightBytes = 9 * kSteps * kOperandBytes;
+  static constexpr int kWeightBytes = OperandsOf(kIn) * kOperandBytes;
   // A stage has a sheet of the halo's voxels for each piece. The padding puts the pieces that
   // eight lanes store in different banks.
   static constexpr int kSheetBytes = kHaloVoxels * 16 + (kPieces == 4 ? 32 : 16);
@@ -82,6 +81,10 @@ class Halo {
       const __half* address =
           source + int64_t{gap} * static_cast<int>(line_of(i)) + i * kStride * kIn;
       pieces_[i] = LoadPiece<kChannels>(address, live_ >> i & 1);
+      // The products of a first or last layer are too short to hide the wait for memory.
+      if ((kIn == 4 || kSlice == 8) && (live_ >> i & 1) != 0 && z + 2 < min(depth, run.z_end + 1)) {
+        gpu::PrefetchToL2(address + 2 * height * width * kIn);
+      }
     }
   }
 
@@ -102,12 +105,11 @@ class Halo {
   __device__ __forceinline__ void Stage(char* stage) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      Piece<8> wide = {};
-#pragma unroll
-      for (int p = 0; p < kChannels / 2; ++p) wide.pairs[p] = pieces_[i].pairs[p];
-      if (voxel(i) < kHaloVoxels) {
-        reinterpret_cast<Piece<8>*>(stage + piece() * Layout::kSheetBytes)[voxel(i)] = wide;
-      }
+      auto* place = reinterpret_cast<Piece<kChannels>*>(stage + piece() * Layout::kSheetBytes +
+                                                        16 * voxel(i));
+      if (voxel(i) < kHaloVoxels) *place = pieces_[i];
+      // A voxel of four channels also fills the second half of the place before its own.
+      if (kIn == 4 && voxel(i) > 0 && voxel(i) <= kHaloVoxels) place[-1] = pieces_[i];
     }
     gpu::PublishShared();
   }
@@ -254,20 +256,18 @@ template <int kIn, int kSlice>
 __device__ __forceinline__ void MultiplyPlane(float (&sums)[3 * kSlice / 2], const char* stage,
                                               const char* weights) {
   using Layout = CubeLayout<kIn, kSlice>;
-  // With one piece a voxel, the second half of the depth repeats it and meets weights of zero.
-  const auto halo =
-      gpu::SharedMatrix::At(stage, Layout::kPieces > 1 ? Layout::kSheetBytes : 0, kHalo * 16);
+  // With four channels, the depth is four voxels along x, of which the last meets weights of zero.
+  const auto halo = gpu::SharedMatrix::At(stage, kIn == 4 ? 32 : Layout::kSheetBytes, kHalo * 16);
   const auto taps = gpu::SharedMatrix::At(weights, Layout::kOperandBytes / 2, 128);
   gpu::Pin(sums);
   gpu::BeginProducts();
 #pragma unroll
-  for (int tap = 0; tap < 9; ++tap) {
-#pragma unroll
-    for (int step = 0; step < Layout::kSteps; ++step) {
-      gpu::Wgmma(sums,
-                 halo.Moved(2 * step * Layout::kSheetBytes + (tap / 3 * kHalo + tap % 3) * 16),
-                 taps.Moved((tap * Layout::kSteps + step) * Layout::kOperandBytes));
-    }
+  for (int i = 0; i < OperandsOf(kIn); ++i) {
+    constexpr int kSteps = CeilDiv(kIn, kDepth);
+    const int tap = kIn == 4 ? 3 * i : i / kSteps;
+    gpu::Wgmma(sums,
+               halo.Moved(i % kSteps * 2 * Layout::kSheetBytes + (tap / 3 * kHalo + tap % 3) * 16),
+               taps.Moved(i * Layout::kOperandBytes));
   }
   gpu::CommitProducts();
 }

@@ -23,6 +23,10 @@ constexpr int SliceOf(const ConvolutionShape& shape) {
   return shape.out == 1 ? 8 : shape.in == 128 ? 16 : 32;
 }
 
+// The products that one slice of a kCube takes for a plane. With four channels, the three x taps
+// fit in the depth of one.
+constexpr int OperandsOf(int in) { return in == 4 ? 3 : 9 * in / kDepth; }
+
 // Of the weight before it is packed.
 constexpr int RowsOf(const ConvolutionShape& shape) {
   return shape.out * (shape.kind == ConvolutionKind::kUp ? 8 : 1);
@@ -36,7 +40,7 @@ constexpr int ColumnsOf(const ConvolutionShape& shape) {
 constexpr int PackedCount(const ConvolutionShape& shape) {
   if (shape.kind != ConvolutionKind::kCube) return RowsOf(shape) * ColumnsOf(shape);
   const int slice = SliceOf(shape);
-  return CeilDiv(shape.out, slice) * slice * 27 * CeilDiv(shape.in, kDepth) * kDepth;
+  return CeilDiv(shape.out, slice) * slice * 3 * OperandsOf(shape.in) * kDepth;
 }
 
 // The column of a product that gives lane q of a quad the q-th quarter of `width` channels.
@@ -53,12 +57,12 @@ constexpr int PackedIndex(const ConvolutionShape& shape, int row, int column) {
   if (shape.kind == ConvolutionKind::kCube) {
     // The three z taps lie side by side, the one for the earliest output plane first.
     const int slice = SliceOf(shape);
-    const int tap = column / shape.in;
-    const int channel = column % shape.in;
-    const int operand = (row / slice * 9 + tap % 9) * CeilDiv(shape.in, kDepth) + channel / kDepth;
-    return IndexInOperands(operand, 3 * slice,
-                           (2 - tap / 9) * slice + ColumnOfChannel(row % slice, slice),
-                           channel % kDepth);
+    const int place = column % (9 * shape.in);
+    const int depths = 9 * shape.in / OperandsOf(shape.in);
+    return IndexInOperands(
+        row / slice * OperandsOf(shape.in) + place / depths, 3 * slice,
+        (2 - column / (9 * shape.in)) * slice + ColumnOfChannel(row % slice, slice),
+        place % depths);
   }
   // Of each 32 inputs a lane loads eight, which are its share of two products.
   const int operand =
