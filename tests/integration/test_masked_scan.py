@@ -1,5 +1,8 @@
 """The default model on the bundled scan, with the air left out."""
 
+import subprocess
+
+import nibabel
 import numpy as np
 import pytest
 import torch
@@ -25,3 +28,16 @@ def test_the_score_inside_the_mask_stays_within_a_tenth_of_a_decibel(root, serve
     np.testing.assert_array_equal(denoised[~inside], noisy[~inside])
     assert psnr(denoised, clean) > psnr(whole.maps["denoised"], clean) - 0.1
     assert result.sigma == pytest.approx(whole.sigma, rel=0.1)
+
+
+def test_the_command_line_writes_the_mask_that_it_found(root, bin_dir, server, tmp_path):
+    clean = read_scan(root / "samples/colin27_t1w.nii.gz")[140:172, 90:114, :64]
+    noisy = add_noise(clean, 0.05, rician=True).T
+    nibabel.save(nibabel.Nifti1Image(noisy, np.eye(4)), tmp_path / "in.nii")
+    command = [bin_dir / "stillvox", "denoise", "in.nii", "out.nii", "--server", server.address]
+    command += ["--mask", "auto", "--map", "mask=mask.nii", "--report", "report.png"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    out, mask = (nibabel.load(tmp_path / name).get_fdata() for name in ["out.nii", "mask.nii"])
+    assert 0 < mask.mean() < 1
+    assert not (out != noisy)[mask == 0].any()
+    assert (out != noisy)[mask == 1].mean() > 0.99
