@@ -18,7 +18,6 @@ struct PointwiseLayout {
   static constexpr int kWarpgroups = kOut == 128 ? 3 : 4;
   static constexpr int kRows = RowsOf({kKind, kIn, kOut});
   static constexpr int kColumns = ColumnsOf({kKind, kIn, kOut});
-  static constexpr int kOperandBytes = kPointOutputs * kDepth * 2;
   static constexpr int kWeightBytes = kRows * kColumns * 2;
   static constexpr int kNormStart = kWeightBytes + kRows * sizeof(float);
   static constexpr int kSharedBytes = kNormStart + kWarpgroups * kIn * sizeof(Affine);
@@ -28,6 +27,7 @@ struct PointwiseLayout {
 
 // A strip is 32 values of a row, of which a lane has a piece of 8.
 constexpr int kStrip = 32;
+constexpr int kOperandBytes = kPointOutputs * kDepth * 2;
 
 // Where a lane's pieces are in an array of kChannels. In a fine array a row is eight voxels.
 template <int kChannels, bool kFine>
@@ -158,8 +158,7 @@ class Pointwise {
   }
 
   __device__ __forceinline__ void Multiply(Sums& sums, int first_product, int first_strip) {
-    const auto weights =
-        gpu::SharedMatrix::At(gpu::DynamicShared(), Layout::kOperandBytes / 2, 128);
+    const auto weights = gpu::SharedMatrix::At(gpu::DynamicShared(), kOperandBytes / 2, 128);
 #pragma unroll
     for (auto& product : sums) gpu::Pin(product);
     gpu::BeginProducts();
@@ -172,7 +171,7 @@ class Pointwise {
         const int operand =
             (first_product + p) * Layout::kColumns / kDepth + 2 * first_strip + step;
         gpu::Wgmma(sums[p], {upper[0], lower[0], upper[1], lower[1]},
-                   weights.Moved(operand * Layout::kOperandBytes));
+                   weights.Moved(operand * kOperandBytes));
       }
     }
     gpu::CommitProducts();
