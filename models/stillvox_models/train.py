@@ -23,8 +23,8 @@ DEFAULT_MANIFEST = Path(__file__).resolve().parents[1] / "default" / "manifest.j
 # Each layout's share of the steps. Group statistics depend on a tile's size, so the network also
 # meets slabs, and thin tiles along each axis.
 LAYOUTS = {
-    Layout(8, (64, 64, 64)): 0.72,
-    Layout(2, (64, 128, 128), masked=True): 0.19,
+    Layout(8, (64, 64, 64)): 0.77,
+    Layout(2, (64, 128, 128), masked=True): 0.14,
     Layout(12, (4, 128, 128)): 0.04,
     Layout(12, (128, 4, 128)): 0.025,
     Layout(12, (128, 128, 4)): 0.025,
@@ -67,16 +67,15 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
         cube, side = (arguments.patch,) * 3, 2 * arguments.patch
         layouts = {Layout(8, cube): 0.8, Layout(8, cube, masked=True): 0.2}
     with ThreadPoolExecutor(1) as pool:
-        loading = pool.submit(_load_libraries, copy.deepcopy(model).to(device), device)
-        bank = Bank(Anatomy(arguments.scans, side, device), 128 if device.type == "cuda" else 16)
-        stepper = Stepper(model.to(device), bank)
+        loading = pool.submit(_load_libraries, copy.deepcopy(model.to(device)), device)
+        anatomy = Anatomy(arguments.scans, side, device)
         loading.result()
+    bank = Bank(anatomy, 128 if device.type == "cuda" else 16, cleaner=model)
+    stepper = Stepper(model, bank)
 
     first_step, start = step, time.monotonic() - seconds
     saved_step, saved_seconds = step, seconds
-    print(
-        f"Training on {device} from step {step}, with {len(bank.anatomy.scans)} scans", flush=True
-    )
+    print(f"Training on {device} from step {step}, with {len(anatomy.scans)} scans", flush=True)
     while seconds < arguments.seconds:
         # Adam's and Muon's averages are not saved, so a resumed run warms up again.
         warm_up = min((step - first_step + 1) / _WARM_UP_STEPS, 1)

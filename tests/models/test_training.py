@@ -54,6 +54,16 @@ def test_a_patch_is_a_flipped_and_transposed_box_of_a_cube(tmp_path, device):
     assert len(seen) > 16
 
 
+def test_a_cleaned_cube_is_nearer_to_the_anatomy(root, tmp_path, device):
+    anatomy = make_bank(tmp_path, 16, device).anatomy
+    anatomy.draw = lambda: (0.5 + 0.02 * torch.randn(16, 16, 16, device=device), 0.02)
+    bank = Bank(anatomy, 16, Denoiser.load(root / "models/default").to(device))
+    errors = (bank.cubes - 0.5).square().mean((1, 2, 3)).sqrt()
+    cleaned = bank.own_noise < 0.015
+    assert cleaned.any() and not cleaned.all()
+    assert (errors[cleaned] < bank.own_noise[cleaned]).all() and (errors[~cleaned] > 0.019).all()
+
+
 @pytest.mark.parametrize("kernel", ["slice", "fourier"])
 def test_sampling_at_a_step_of_one_keeps_a_scan_s_own_values(tmp_path, kernel):
     anatomy = make_bank(tmp_path, 16, "cpu").anatomy

@@ -17,6 +17,8 @@ from stillvox_models.unet import BRICK
 from stillvox_models.volumes import FOREGROUND
 
 _SPACE = (2, 3, 4)
+# Up to here a sigma is that of a usual clinical scan.
+_LOW = 0.035
 
 
 @dataclass
@@ -64,21 +66,22 @@ def _draw_noise(dice: Dice, window: Tensor) -> tuple[Tensor, Tensor]:
 
 def _draw_level(dice: Dice, own_noise: Tensor) -> Tensor:
     """Near a scan's own noise the network would learn to keep noise."""
-    least = torch.where(dice.chance(0.28), 0.003, 0.035).maximum(2 * own_noise)
+    least = torch.where(dice.chance(0.24), 0.003, _LOW).maximum(2 * own_noise)
     level = least * (0.26 / least) ** dice.uniform()
     # A constant must come back as it is. Anatomy this clean would teach the estimator to take a
     # real scan's noise for texture.
     return torch.where((own_noise == 0) & dice.chance(0.4), dice.log_uniform(3e-6, 4e-3), level)
 
 
-def _draw_variation(dice: Dice, clean: Tensor) -> Tensor:
+def _draw_variation(dice: Dice, clean: Tensor, level: Tensor) -> Tensor:
     """Sigma's factor: a parallel reconstruction's, and less in air where a scanner quietens it."""
     slow = dice.smooth(96) * dice.uniform(0, 0.6)
     fast = dice.smooth(20) * dice.uniform(0, 0.25) * dice.chance(0.4)
     cells = functional.avg_pool3d(clean, 4)
     cells = torch.where(dice.chance(0.5), cells, functional.max_pool3d(cells, 3, 1, 1))
     body = (cells / dice.uniform(0.03, 0.12)).clamp_max(1).square()
-    air = torch.where(dice.chance(0.22), dice.log_uniform(0.03, 0.7), 1)
+    quietened = dice.uniform() < torch.where(level > _LOW, 0.12, 0.55)
+    air = torch.where(quietened, dice.log_uniform(0.03, 0.7), 1)
     quiet: Tensor = functional.interpolate(air + (1 - air) * body, dice.shape, mode="trilinear")
     return ((slow + fast) * dice.chance(0.3)).exp() * quiet
 
@@ -118,17 +121,17 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     gamma = (dice.uniform(-0.3, 0.4) * dice.chance(0.6)).exp()
     clean = patches.voxels**gamma * (dice.smooth(64) * 0.15 * dice.chance(0.5)).exp()
     level = _draw_level(dice, patches.own_noise)
-    sigma = level * _draw_variation(dice, clean)
+    sigma = level * _draw_variation(dice, clean, level)
     clean = (clean + _draw_lesions(dice) * level * (clean > FOREGROUND)).clamp_min(0)
 
     # Where the anatomy went through a filter, the noise may have too.
     kind = dice.uniform()
-    window = _draw_window(dice, patches.slice_axis, twofold=kind < 0.09)
-    correlated = kind < torch.where(level > 0.035, 0.18, 0.45)
+    window = _draw_window(dice, patches.slice_axis, twofold=kind < 0.11)
+    correlated = kind < torch.where(level > _LOW, 0.18, 0.45)
     clean = _filter(clean, torch.where(kind < 0.45, window, 1))
     # Grain stands for texture and for the noise of a reference: it is not the noise to remove.
-    grainy = (kind < 0.45) & (level > 0.035) & (dice.chance(0.3) | ~correlated)
-    grain = grainy * dice.uniform(0.015, 0.05).minimum(level * torch.where(correlated, 0.45, 0.85))
+    grainy = (kind < 0.45) & (level > _LOW) & (dice.chance(0.4) | ~correlated)
+    grain = grainy * dice.uniform(0.015, 0.05).minimum(level * torch.where(correlated, 0.55, 0.85))
     real, imaginary = _draw_noise(dice, window)
     clean = (clean + grain * real).hypot(grain * imaginary)
     own_noise = grain.hypot(patches.own_noise * (clean > FOREGROUND))
@@ -139,7 +142,7 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     sigma = sigma.hypot(restless * clean)
     # Such a sigma would give the clean image away.
     blind = dice.chance(0.45) | (restless > 0)
-    rician = dice.chance(0.5)
+    rician = dice.chance(0.55)
     noisy = clean + sigma * real
     noisy = torch.where(rician, noisy.hypot(sigma * imaginary), noisy)
 

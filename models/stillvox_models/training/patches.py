@@ -1,17 +1,20 @@
 """A bank of clean cubes on the training device, and the patches that are cut from it."""
 
+import random
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stillvox_models.denoiser import Denoiser
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice, along
 from stillvox_models.volumes import FOREGROUND
 
 _CELL = 4
 _CENTRES = 256
+_NOISY = 0.004
 
 
 @dataclass
@@ -23,11 +26,22 @@ class Patches:
     slice_axis: Tensor
 
 
+@torch.no_grad()
+def _clean(model: Denoiser, cube: Tensor) -> Tensor:
+    image = cube[None, None]
+    live, rician = (image > 0).float(), image.new_ones(1, 1, 1, 1, 1)
+    sigma = model.estimate_sigma(image, live, rician)
+    with torch.autocast("cuda", torch.bfloat16, enabled=cube.is_cuda, cache_enabled=False):
+        denoised: Tensor = model(image, live, rician, sigma)
+    return denoised[0, 0].clamp_min(0)
+
+
 class Bank:
     """Its tensors never move, so a CUDA graph that cuts patches sees each cube that is renewed."""
 
-    def __init__(self, anatomy: Anatomy, size: int) -> None:
-        self.anatomy, self.device = anatomy, anatomy.device
+    def __init__(self, anatomy: Anatomy, size: int, cleaner: Denoiser | None = None) -> None:
+        """`cleaner` denoises some cubes, since no real scan is both sharp and free of noise."""
+        self.anatomy, self.device, self.cleaner = anatomy, anatomy.device, cleaner
         self.cubes = torch.empty(size, *(anatomy.side,) * 3, device=self.device)
         self.own_noise = torch.empty(size, device=self.device)
         self.centres = torch.empty(size, _CENTRES, 3, dtype=torch.long, device=self.device)
@@ -39,7 +53,10 @@ class Bank:
         """Replaces the oldest cube."""
         slot = self.renewals % len(self.cubes)
         self.renewals += 1
-        self.cubes[slot], own_noise = self.anatomy.draw()
+        cube, own_noise = self.anatomy.draw()
+        if self.cleaner is not None and own_noise > _NOISY and random.random() < 0.3:
+            cube, own_noise = _clean(self.cleaner, cube), 0.4 * own_noise
+        self.cubes[slot] = cube
         self.own_noise[slot].fill_(own_noise)
         # Most patches are centred on anatomy.
         tissue = functional.avg_pool3d((self.cubes[slot, None] > FOREGROUND).float(), _CELL)[0]

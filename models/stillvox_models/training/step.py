@@ -37,7 +37,7 @@ def losses(model: Denoiser, batch: Batch) -> Tensor:
     estimate = estimate.clamp_min(1e-8)
     # Fine texture passes for a scan's own noise, so where there is much the aim is a little low.
     aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise)).clamp_min(2e-5)
-    miss = _means((estimate / aim).log().abs(), batch, air=0.1).mean()
+    miss = _means((estimate / aim).log().abs(), batch, air=0.03).mean()
     # A cell that is trusted far more than the rest would print the smoothing's outline on the map.
     miss = miss + 0.02 * trust.square().mean()
 
@@ -45,11 +45,11 @@ def losses(model: Denoiser, batch: Batch) -> Tensor:
     sigma = torch.where(batch.blind, estimate.detach(), batch.sigma)
     with torch.autocast("cuda", torch.bfloat16, enabled=sigma.is_cuda, cache_enabled=False):
         denoised = model(batch.noisy, batch.live, batch.rician, sigma, batch.bricks)
-    variance = _means(batch.sigma.square(), batch, air=0.2) + 1e-5
-    error = _means((denoised - batch.clean).square(), batch, air=0.2) / variance
+    variance = _means(batch.sigma.square(), batch, air=0.12) + 2e-5
+    error = _means((denoised - batch.clean).square(), batch, air=0.12) / variance
     # The logarithm makes a decibel worth the same at every noise level; the constant keeps an
     # empty patch from outweighing the rest.
-    return torch.stack([(error + 0.01).log().mean(), miss])
+    return torch.stack([(error + 0.005).log().mean(), miss])
 
 
 class Stepper:
