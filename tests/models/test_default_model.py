@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from scipy import ndimage
 from support.server_process import ServerProcess
 
 import stillvox
@@ -30,7 +31,7 @@ def test_fits_in_16_mb(root):
     assert sum(file.stat().st_size for file in (root / "models/default").iterdir()) <= 16e6
 
 
-@pytest.mark.parametrize(("sigma", "least"), [(0.05, 35.5), (0.15, 30.2)])
+@pytest.mark.parametrize(("sigma", "least"), [(0.05, 36.3), (0.15, 31.2)])
 def test_the_whole_scan_reaches_its_score(client, colin, sigma, least):
     if not torch.cuda.is_available():
         pytest.skip("takes a minute without a GPU")
@@ -74,6 +75,16 @@ def test_a_zeroed_background_stays_zero_and_hides_no_noise(client, colin, noise)
     result = client.run(add_noise(clean, 0.05, noise == "rician") * inside, noise=noise)
     assert not result.maps["denoised"][~inside].any()
     assert result.sigma == pytest.approx(0.05, rel=0.1)
+
+
+def test_quiet_air_does_not_hide_the_noise_in_the_head(client, colin):
+    clean = colin[70:110, :64, :64]
+    head = ndimage.uniform_filter(clean, 5) > 0.05
+    noise = add_noise(0 * clean, 0.02) * np.where(head, 1, 0.05).astype(np.float32)
+    maps = client.run(clean + noise, "sigma").maps
+    scalp = head & ndimage.binary_dilation(~head, iterations=6)
+    # An estimator that trusts the air reads a tenth of it.
+    assert 0.014 < np.median(maps["sigma"][scalp]) < 0.024
 
 
 @pytest.mark.parametrize("value", [0.0, 700.0, -3.0])
