@@ -11,9 +11,6 @@ from stillvox_models import import_model
 from stillvox_models.diffusion_unet import DiffusionUNet
 
 ITEMS = 3
-# The faster one for each peer.
-EAGER_LAYOUT = torch.contiguous_format
-COMPILED_LAYOUT = torch.channels_last_3d
 
 
 def _spec(widths):
@@ -43,8 +40,9 @@ def _import(network, spec, scratch):
     return scratch / "diffusion"
 
 
-def _stock(network, layout):
-    return with_plain_norms(copy.deepcopy(network), layout).to(memory_format=layout)
+def _stock(network):
+    """Channels first, which is the faster layout for both peers at these widths."""
+    return with_plain_norms(copy.deepcopy(network), torch.contiguous_format)
 
 
 class Comparison:
@@ -58,11 +56,9 @@ class Comparison:
             timesteps = 1000 * torch.rand(ITEMS)
         ours = served(_import(network, spec, setting.scratch), device)
         autocast = torch.autocast("cuda", torch.float16, enabled=device != "cpu")
-        eager = autocast(_stock(network, EAGER_LAYOUT).forward)
+        eager = autocast(_stock(network).forward)
         # Weights in float16 spare it their conversion on every call.
-        peer = autocast(
-            compiled(_stock(network, COMPILED_LAYOUT).to(compute_type(device)).forward, device)
-        )
+        peer = autocast(compiled(_stock(network).to(compute_type(device)).forward, device))
         del network
 
         self.seconds = setting.seconds
