@@ -5,6 +5,7 @@
 
 #include "kernels/attention/launchers.cuh"
 #include "kernels/attention/march_plan.cuh"
+#include "kernels/attention/overlap.cuh"
 #include "kernels/common/hopper.h"
 #include "kernels/common/launch.cuh"
 
@@ -32,22 +33,28 @@ __global__ void SumSharesKernel(const __grid_constant__ Windows windows, const R
   }
   sums[warp][lane] = sum;
   __syncthreads();
-  if (warp != 0 || tap >= taps) return;
-  for (int i = 1; i < kSumWarps; ++i) sum += sums[i][lane];
-  gradient[head * windows.bias_count() + windows.BiasIndex(windows.TapAt(tap))] = sum;
+  Real* const of_head = gradient + head * windows.bias_count();
+  if (warp == 0 && tap < taps) {
+    for (int i = 1; i < kSumWarps; ++i) sum += sums[i][lane];
+    of_head[windows.BiasIndex(windows.TapAt(tap))] = sum;
+  }
+  for (int i = blockIdx.y * blockDim.x + threadIdx.x; i < windows.bias_count();
+       i += gridDim.y * blockDim.x) {
+    if (!windows.IsTap(i)) of_head[i] = 0;
+  }
+  WaitForPreviousKernel();
 }
 
+// If `early`, the kernel before the latest has written the shares, and the sum need not wait.
 template <typename Real>
-void SumShares(const BackwardCall& call, const void* shares, int64_t count, cudaStream_t stream) {
+void SumShares(const BackwardCall& call, const void* shares, int64_t count, bool early,
+               cudaStream_t stream) {
   const Windows windows(call.spec);
   const int64_t heads = call.spec.heads;
-  if (windows.tap_count() < windows.bias_count()) {
-    cudaMemsetAsync(call.gradients.bias, 0, heads * windows.bias_count() * sizeof(Real), stream);
-  }
-  gpu::Launch(SumSharesKernel<Real>,
-              {dim3(heads, CeilDiv(windows.tap_count(), 32)), 32 * kSumWarps}, stream, windows,
-              static_cast<const Real*>(shares), count, heads,
-              static_cast<Real*>(call.gradients.bias));
+  LaunchEarlyIf(early, SumSharesKernel<Real>,
+                {dim3(heads, CeilDiv(windows.tap_count(), 32)), 32 * kSumWarps}, stream, windows,
+                static_cast<const Real*>(shares), count, heads,
+                static_cast<Real*>(call.gradients.bias));
 }
 
 // A sweep counts its way through a volume in 16-byte pieces, in 32 bits.
@@ -100,8 +107,9 @@ Status BackwardOnGpu(const BackwardCall& call, void* memory, cudaStream_t stream
   const auto queries = PlanSweep(spec, Pass::kQueryGradients, want_bias, card);
   const auto keys = PlanSweep(spec, Pass::kKeyGradients, false, card);
   int64_t shares = kPlainBiasShares;
-  if (UseHopper() && MarchQueryGradients(call, workspace, stream) &&
-      MarchKeyGradients(call, workspace, stream)) {
+  const bool marched = UseHopper() && MarchQueryGradients(call, workspace, stream) &&
+                       MarchKeyGradients(call, workspace, stream);
+  if (marched) {
     shares = MarchBiasShares(spec);
   } else if (queries && keys &&
              AreWithinReach(spec, call.inputs.q, call.inputs.k, call.inputs.v,
@@ -114,7 +122,7 @@ Status BackwardOnGpu(const BackwardCall& call, void* memory, cudaStream_t stream
   }
   if (want_bias) {
     const auto sum = spec.type == DataType::kFloat64 ? SumShares<double> : SumShares<float>;
-    sum(call, workspace.bias_shares, shares, stream);
+    sum(call, workspace.bias_shares, shares, marched, stream);
   }
   return gpu::LaunchStatus(kName);
 }

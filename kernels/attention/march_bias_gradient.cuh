@@ -1,28 +1,34 @@
-// Sums a block's slopes by tap, in a fixed order and without atomics.
+// Sums a column's slopes by tap, in a fixed order and without atomics.
 #ifndef STILLVOX_KERNELS_ATTENTION_MARCH_BIAS_GRADIENT_CUH_
 #define STILLVOX_KERNELS_ATTENTION_MARCH_BIAS_GRADIENT_CUH_
 
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/attention/march.cuh"
+#include "kernels/attention/march_warp.cuh"
 
 namespace stillvox::kernels::attention {
 
 template <typename S>
 __device__ __forceinline__ float* ClearedTotals() {
   auto* totals = reinterpret_cast<float4*>(MarchShared() + S::kTotalsStart);
-  for (int i = threadIdx.x; i < S::kTotalsBytes / 16; i += 32 * S::kWarps) totals[i] = {};
+#pragma unroll
+  for (int first = 0; first < S::kTotalsBytes / 16; first += 32 * S::kWarps) {
+    if (first + threadIdx.x < S::kTotalsBytes / 16) totals[first + threadIdx.x] = {};
+  }
   return reinterpret_cast<float*>(totals);
 }
 
-// Writes total(tap) as the block's share, in the order that the head is fastest.
+// Writes total(tap) as the column's share.
 template <typename S, typename Total>
 __device__ __forceinline__ void StoreShare(const Column<S>& column, float* shares, Total&& total) {
   const int taps = column.windows.tap_count();
   SyncMarch<S>();
-  for (int i = threadIdx.x; i < taps; i += 32 * S::kWarps) {
-    shares[int64_t{blockIdx.x} * taps + i] = total(column.windows.TapAt(i));
+#pragma unroll 1
+  for (int first = 0; first < taps; first += 32 * S::kWarps) {
+    const int i = first + Hidden(threadIdx.x);
+    const float sum = total(column.windows.TapAt(min(i, taps - 1)));
+    if (i < taps) shares[int64_t{column.number} * taps + i] = sum;
   }
 }
 
@@ -33,18 +39,28 @@ class SumsInPlace {
  public:
   __device__ __forceinline__ explicit SumsInPlace(const Column<S>&) : totals_(ClearedTotals<S>()) {}
 
-  __device__ __forceinline__ void Add(const March<S>& march, Dots<S>& slopes, Weights<S>&) const {
-    float4* plane = reinterpret_cast<float4*>(
-                        totals_ + (threadIdx.x / 128 * S::kWindow + march.z_tap()) * kPlane) +
-                    gpu::Lane();
+  struct Totals {
+    float4 at[S::kSeenLines / 2];
+  };
+
+  // Apart from Add, because loads are slow while the other group multiplies.
+  __device__ __forceinline__ Totals Fetch(const MarchWarp<S>& warp) const {
+    Totals totals;
+#pragma unroll
+    for (int i = 0; i < S::kSeenLines / 2; ++i) totals.at[i] = PlaneOf(warp)[32 * i];
+    return totals;
+  }
+
+  __device__ __forceinline__ void Add(const MarchWarp<S>& warp, const Totals& totals,
+                                      Dots<S>& slopes, Weights<S>&) const {
 #pragma unroll
     for (int i = 0; i < S::kSeenLines / 2; ++i) {
       const auto both = [&](int e) {
         return PairOf<S>(slopes, 0, 2 * i + e / 2)[e % 2] +
                PairOf<S>(slopes, 1, 2 * i + e / 2)[e % 2];
       };
-      const float4 sum = plane[32 * i];
-      plane[32 * i] = {sum.x + both(0), sum.y + both(1), sum.z + both(2), sum.w + both(3)};
+      const float4 sum = totals.at[i];
+      PlaneOf(warp)[32 * i] = {sum.x + both(0), sum.y + both(1), sum.z + both(2), sum.w + both(3)};
     }
   }
 
@@ -66,12 +82,18 @@ class SumsInPlace {
  private:
   static constexpr int kPlane = S::kSeenLines * 64;
 
+  __device__ __forceinline__ float4* PlaneOf(const MarchWarp<S>& warp) const {
+    return reinterpret_cast<float4*>(totals_ +
+                                     (warp.index / 4 * S::kWindow + warp.z_tap()) * kPlane) +
+           gpu::Lane();
+  }
+
   float* const totals_;
 };
 
 // For any windows. A warp stores its slopes, and loads each query's window of lines back as the
 // depth of a product. A matrix of ones and zeros then sends each line to its y tap. The warp's
-// totals are (z tap, y tap, x tap less the block's least).
+// totals are (z tap, y tap, x tap less the column's least).
 template <typename S>
 class SumsByProduct {
  public:
@@ -92,12 +114,15 @@ class SumsByProduct {
     rows_ = gpu::PackPair<T>(rows[0], rows[1]);
   }
 
-  __device__ __forceinline__ void Add(const March<S>& march, Dots<S>&, Weights<S>& slopes) const {
+  __device__ __forceinline__ int Fetch(const MarchWarp<S>&) const { return 0; }
+
+  __device__ __forceinline__ void Add(const MarchWarp<S>& warp, int, Dots<S>&,
+                                      Weights<S>& slopes) const {
     constexpr int kDepth = S::kWindow * S::kPatchLines;
     constexpr int kLoads = CeilDiv(kDepth, 32);
-    const Column<S>& column = march.column;
+    const Column<S>& column = warp.column;
     const int lane = gpu::Lane();
-    const uint32_t scratch = march.Scratch();
+    const uint32_t scratch = warp.FreeScratch();
 #pragma unroll
     for (int c = 0; c < S::kChunks; ++c) {
       StoreMatrices(
@@ -105,8 +130,8 @@ class SumsByProduct {
           slopes[c].pair);
     }
     __syncwarp();
-    auto* plane = reinterpret_cast<float2*>(
-        totals_ + (threadIdx.x / 32 * S::kTaps + march.z_tap()) * S::kTaps * 8);
+    auto* plane =
+        reinterpret_cast<float2*>(totals_ + (warp.index * S::kTaps + warp.z_tap()) * S::kTaps * 8);
     float sums[2][4] = {};
 #pragma unroll
     for (int i = 0; i < kLoads * S::kPatchWidth; ++i) {
@@ -145,10 +170,10 @@ class SumsByProduct {
       const unsigned x = tap[2] - LeastTapAlongX(column);
       float sum = 0;
 #pragma unroll
-      for (int warp = 0; warp < S::kWarps && x < 8; ++warp) {
-        sum += totals_[((warp * S::kTaps + tap[0]) * S::kTaps + tap[1]) * 8 + x];
+      for (int warp = 0; warp < S::kWarps; ++warp) {
+        sum += totals_[((warp * S::kTaps + tap[0]) * S::kTaps + tap[1]) * 8 + x % 8];
       }
-      return sum;
+      return x < 8 ? sum : 0;
     });
   }
 

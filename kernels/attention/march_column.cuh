@@ -6,6 +6,7 @@
 #ifndef STILLVOX_KERNELS_ATTENTION_MARCH_COLUMN_CUH_
 #define STILLVOX_KERNELS_ATTENTION_MARCH_COLUMN_CUH_
 
+#include <bit>
 #include <cstdint>
 #include <utility>
 
@@ -31,27 +32,58 @@ __device__ __forceinline__ int Kept(int value) {
   return __shfl_sync(gpu::kWholeWarp, value, gpu::Lane());
 }
 
+// Loads and stores without a branch. One would keep the next load waiting, and make the compiler
+// doubt that the warp's lanes agree on what follows.
+__device__ __forceinline__ float LoadIf(bool wanted, const float* source, float otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
+               : "+f"(otherwise)
+               : "l"(source), "r"(int{wanted}));
+  return otherwise;
+}
+
+__device__ __forceinline__ double LoadIf(bool wanted, const double* source, double otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f64 %0, [%1]; }"
+               : "+d"(otherwise)
+               : "l"(source), "r"(int{wanted}));
+  return otherwise;
+}
+
+__device__ __forceinline__ uint32_t LoadIf(bool wanted, const uint8_t* source, uint32_t otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.u8 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(source), "r"(int{wanted}));
+  return otherwise;
+}
+
+template <typename EightBytes>
+__device__ __forceinline__ void StoreIf(bool wanted, EightBytes* target, EightBytes value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b64 [%0], %1; }" ::"l"(target),
+               "l"(std::bit_cast<uint64_t>(value)), "r"(int{wanted})
+               : "memory");
+}
+
 template <typename S>
 struct Column {
-  __device__ __forceinline__ explicit Column(const MarchPlan& plan)
-      : windows(plan.windows), heads(plan.heads) {
-    unsigned block = blockIdx.x;
-    const auto take = [&](unsigned base) { return std::exchange(block, block / base) % base; };
-    head = gpu::Uniform(take(heads));
+  // share(value) is gpu::Uniform where a whole warp makes the column.
+  template <typename Share>
+  __device__ __forceinline__ Column(const MarchPlan& plan, unsigned number, Share share)
+      : windows(plan.windows), heads(plan.heads), number(number) {
+    const auto take = [&](unsigned base) { return std::exchange(number, number / base) % base; };
+    head = share(take(heads));
     if constexpr (S::kHasRounds) {
       // The columns at the faces take longest, so they start first.
-      const unsigned others = gridDim.x / heads / plan.columns[2];
-      const int turn = block / others;
-      block %= others;
+      const unsigned others = static_cast<unsigned>(plan.count) / heads / plan.columns[2];
+      const int turn = number / others;
+      number %= others;
       x = turn % 2 == 0 ? turn / 2 : plan.columns[2] - 1 - turn / 2;
     } else {
       x = take(plan.columns[2]);
     }
-    x = gpu::Uniform(x * S::kPatchWidth);
-    y = gpu::Uniform(take(plan.columns[1]) * S::kPatchLines);
-    planes.begin = gpu::Uniform(take(plan.columns[0]) * plan.depth);
+    x = share(x * S::kPatchWidth);
+    y = share(take(plan.columns[1]) * S::kPatchLines);
+    planes.begin = share(take(plan.columns[0]) * plan.depth);
     planes.end = min(planes.begin + plan.depth, windows.extent[0]);
-    item = gpu::Uniform(block);
+    item = share(number);
     halo_y = y - S::kRadius;
     halo_x = x - S::kRadius;
     if constexpr (S::kShift) {
@@ -59,11 +91,11 @@ struct Column {
           Range{y, min(y + S::kPatchLines, windows.extent[1])});
       const Range xs = AxisOf(2).template Partners<S::kOwner>(
           Range{x, min(x + S::kPatchWidth, windows.extent[2])});
-      halo_y = gpu::Uniform(ys.begin);
-      halo_x = gpu::Uniform(xs.begin - (S::kHasRounds ? (xs.begin + S::kScalarShift) % 2 : 0));
+      halo_y = share(ys.begin);
+      halo_x = share(xs.begin - (S::kHasRounds ? (xs.begin + S::kScalarShift) % 2 : 0));
       if constexpr (S::kHasRounds) {
-        halos_x = gpu::Uniform(CeilDiv(xs.end - halo_x, 8));
-        rounds = gpu::Uniform(CeilDiv(ys.size(), S::kHaloLines) * halos_x);
+        halos_x = share(CeilDiv(xs.end - halo_x, 8));
+        rounds = share(CeilDiv(ys.size(), S::kHaloLines) * halos_x);
       }
     }
   }
@@ -138,6 +170,7 @@ struct Column {
 
   const Windows& windows;
   const int heads;
+  const unsigned number;
   int item;
   int head;
   Range planes;

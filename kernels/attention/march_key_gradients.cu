@@ -6,52 +6,41 @@ namespace stillvox::kernels::attention {
 namespace {
 
 template <typename S>
-__device__ __forceinline__ void SumKeyGradients(March<S>& march) {
-  using T = typename S::T;
-  Rows<S> own[2] = {};        // k and v.
-  Sums<S> gradients[2] = {};  // Of k and v.
+class SumKeyGradients {
+ public:
+  __device__ __forceinline__ explicit SumKeyGradients(MarchWarp<S>& warp) : warp_(warp) {}
 
-  march.Run(
-      [&] {
+  __device__ __forceinline__ void Begin() {}
+  __device__ __forceinline__ void Settle(const Stage<S>&) {}
+  __device__ __forceinline__ bool WeighQuickly(Weights<S> (&)[2]) { return false; }
+
+  // The factors are slopes for q, and weights for d_out.
+  __device__ __forceinline__ void Weigh(Dots<S> (&dots)[2], Weights<S> (&factors)[2]) {
+    using T = typename S::T;
 #pragma unroll
-        for (int a = 0; a < 2; ++a) {
-          march.Take(own[a], a);
-          Clear(gradients[a]);
-        }
-      },
-      [&](bool active, const auto& idle) {
-        Dots<S> dots[2];
-        Weights<S> factors[2];  // Slopes for q, and weights for d_out.
-        march.Multiply(dots, own);
-        if (active) {
-          march.MakeLogits(dots[0]);
-          Clear(factors[0]);
-          Clear(factors[1]);
-#pragma unroll
-          for (int halo_line = 0; halo_line < S::kHaloLines; ++halo_line) {
-            const float4 scalars = march.ScalarsOf(halo_line);
-            ForEachHalf<S>(halo_line, [&](int half, int line) {
-              const float* logits = PairOf<S>(dots[0], half, line);
-              const float* pair = PairOf<S>(dots[1], half, line);
-              const float first = gpu::Exp2(logits[0] - scalars.x);
-              const float second = gpu::Exp2(logits[1] - scalars.z);
-              PairOf<S>(factors[0], half, line) =
-                  gpu::PackPair<T>(first * (pair[0] - scalars.y), second * (pair[1] - scalars.w));
-              PairOf<S>(factors[1], half, line) = gpu::PackPair<T>(first, second);
-            });
-          }
-        } else {
-          idle();
-          Clear(factors[0]);
-          Clear(factors[1]);
-        }
-        march.Blend(gradients, factors, 0);
-      },
-      [&] {
-        gpu::ScaleRows(gradients[0], kScale<S>, kScale<S>);
-        march.Store(gradients);
+    for (int halo_line = 0; halo_line < S::kHaloLines; ++halo_line) {
+      const float4 scalars = warp_.ScalarsOf(halo_line);
+      ForEachHalf<S>(halo_line, [&](int half, int line) {
+        const float* logits = PairOf<S>(dots[0], half, line);
+        const float* pair = PairOf<S>(dots[1], half, line);
+        const float first = gpu::Exp2(logits[0] - scalars.x);
+        const float second = gpu::Exp2(logits[1] - scalars.z);
+        PairOf<S>(factors[0], half, line) =
+            gpu::PackPair<T>(first * (pair[0] - scalars.y), second * (pair[1] - scalars.w));
+        PairOf<S>(factors[1], half, line) = gpu::PackPair<T>(first, second);
       });
-}
+    }
+  }
+
+  __device__ __forceinline__ void Conclude() {}
+  __device__ __forceinline__ void ScaleSums() {
+    gpu::ScaleRows(warp_.sums[0], kScale<S>, kScale<S>);
+  }
+  __device__ __forceinline__ void End() {}
+
+ private:
+  MarchWarp<S>& warp_;
+};
 
 template <typename S>
 __global__ void __launch_bounds__(S::kThreads, S::kResident)
@@ -59,7 +48,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kResident)
                             const __grid_constant__ MarchPlan plan,
                             const __grid_constant__ AttentionInputs inputs) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  March<S>::Start(arrays, plan, inputs, [](March<S>& march) { SumKeyGradients(march); });
+  March<S, SumKeyGradients<S>>(arrays, plan, inputs);
 #endif
 }
 

@@ -51,14 +51,6 @@ __device__ __forceinline__ void ForEachHalf(int halo_line, Visit&& visit) {
   }
 }
 
-// A load without a branch, which would keep the next load waiting.
-__device__ __forceinline__ float LoadIf(bool wanted, const float* source, float otherwise) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc.f32 %0, [%1]; }"
-               : "+f"(otherwise)
-               : "l"(source), "r"(int{wanted}));
-  return otherwise;
-}
-
 // Fills the table for one halo along x: (z tap, line, owner's x, partner's x). tap_of(line) is a
 // line's y tap, or out of range if the line blocks everything.
 template <typename S, typename TapOf>
@@ -67,10 +59,11 @@ __device__ __forceinline__ void FillBias(const Column<S>& column, const float* b
   constexpr int kLine = S::kBiasLineBytes / 4;
   constexpr int kLinesAtOnce = 32 * S::kWarps / kLine;
   constexpr int kLines = S::kTaps * S::kBiasLines;
+  const unsigned thread = Hidden(threadIdx.x);
   const Windows& windows = column.windows;
   const Axis axis = column.AxisOf(2);
-  const int own = column.x + threadIdx.x % kLine / 8;
-  const int partner = column.halo_x + 8 * halo + threadIdx.x % 8;
+  const int own = column.x + thread % kLine / 8;
+  const int partner = column.halo_x + 8 * halo + thread % 8;
   const bool x_seen = (own < axis.length) & axis.Partners<S::kOwner>(own).contains(partner);
   const float* source = bias + int64_t{column.head} * windows.bias_count() +
                         windows.BiasIndex({0, 0, axis.Tap<S::kOwner>(own, partner)});
@@ -78,7 +71,7 @@ __device__ __forceinline__ void FillBias(const Column<S>& column, const float* b
   float values[CeilDiv(kLines, kLinesAtOnce)];
 #pragma unroll
   for (int turn = 0; turn * kLinesAtOnce < kLines; ++turn) {
-    const unsigned line = turn * kLinesAtOnce + threadIdx.x / kLine;
+    const unsigned line = turn * kLinesAtOnce + thread / kLine;
     const unsigned z = line / S::kBiasLines;
     const unsigned y = tap_of(line % S::kBiasLines);
     const bool seen = x_seen & (z < windows.taps[0]) & (y < windows.taps[1]);
@@ -89,7 +82,7 @@ __device__ __forceinline__ void FillBias(const Column<S>& column, const float* b
   auto* table = reinterpret_cast<float*>(MarchShared() + S::kBiasStart) + halo * kLines * kLine;
 #pragma unroll
   for (int turn = 0; turn * kLinesAtOnce < kLines; ++turn) {
-    const unsigned i = turn * kLinesAtOnce * kLine + threadIdx.x;
+    const unsigned i = turn * kLinesAtOnce * kLine + thread;
     if (i < kLines * kLine) table[i] = std::numbers::log2e_v<float> * values[turn];
   }
 }
@@ -111,7 +104,7 @@ class CutLogits {
       const int tap = line - (S::kHalfLines - 1);
       return S::kOwner == Owner::kQuery ? tap : S::kWindow - 1 - tap;
     });
-    const int row = gpu::TileRow(0);
+    const int row = Hidden(gpu::TileRow(0));
     lane_offset_ = Kept((S::kHalfLines - 1 - row / S::kPatchWidth) * S::kBiasLineBytes +
                         row % S::kPatchWidth * 32 + gpu::Lane() % 4 * 8);
   }
@@ -164,11 +157,11 @@ class ShiftedLogits {
     const Axis axis = column.AxisOf(1);
     auto* table = reinterpret_cast<uint32_t*>(MarchShared() + S::kLineTableStart);
 #pragma unroll 1
-    for (int line = threadIdx.x / 32; line < S::kMaxHalos * S::kHaloLines; line += S::kWarps) {
+    for (int line = gpu::Warp(); line < S::kMaxHalos * S::kHaloLines; line += S::kWarps) {
       uint32_t offsets = 0;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int row = gpu::TileRow(half);
+        const int row = Hidden(gpu::TileRow(half));
         const int own = column.y + row / S::kPatchWidth;
         const int partner = column.halo_y + line;
         const int tap = axis.Partners<S::kOwner>(own).contains(partner)

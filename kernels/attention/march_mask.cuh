@@ -25,31 +25,34 @@ class LiveVoxels<S, true> {
  public:
   // Trims the column to the planes that have owners, which may be none.
   __device__ __forceinline__ LiveVoxels(const AttentionInputs& inputs, Column<S>& column)
-      : skips_(inputs.skip_dead_queries), first_(column.Steps().begin) {
-    static_assert(S::kThreads >= 4 * S::kMaskedSteps);
+      : skips_(inputs.skip_dead_queries), first_(gpu::Uniform(column.StepsWithPartners().begin)) {
+    static_assert(S::kThreads >= 4 * S::kMaskedPlanes);
     const Voxel& extent = column.windows.extent;
     const auto inside = [&](int place) {
       return BitsIn({-column.halo_y, extent[1] - column.halo_y},
                     {-column.halo_x, extent[2] - column.halo_x}, place);
     };
-    if (threadIdx.x < 4 * S::kMaskedSteps) {
+    if (gpu::Warp() < 4 * S::kMaskedPlanes / 32) {
       const int z = first_ + threadIdx.x / 4;
       const int place = threadIdx.x % 4;
       const uint32_t wanted = column.StepsWithPartners().contains(z) ? inside(place) : 0;
-      const uint8_t* line = inputs.key_mask + int64_t{column.item} * column.windows.voxels() +
-                            (int64_t{z} * extent[1] + column.halo_y) * extent[2] +
-                            (column.halo_x + 2 * place);
+      const uint8_t* corner = inputs.key_mask + int64_t{column.item} * column.windows.voxels() +
+                              (int64_t{z} * extent[1] + column.halo_y) * extent[2] +
+                              (column.halo_x + 2 * place);
       uint32_t live = 0;
+      uint32_t bytes[2 * S::kHaloLines];
 #pragma unroll
-      for (int bit = 0; bit < 2 * S::kHaloLines; line += ++bit % 2 == 0 ? extent[2] : 0) {
-        const uint8_t byte = (wanted >> bit & 1) != 0 ? __ldg(line + bit % 2) : 0;
-        live |= byte != 0 ? 1U << bit : 0;
+      for (int bit = 0; bit < 2 * S::kHaloLines; ++bit) {
+        bytes[bit] =
+            LoadIf((wanted >> bit & 1) != 0, corner + int64_t{bit / 2} * extent[2] + bit % 2, 0);
       }
+#pragma unroll
+      for (int bit = 0; bit < 2 * S::kHaloLines; ++bit) live += min(bytes[bit], 1) << bit;
       Words(first_)[threadIdx.x] = live;
     }
     __syncthreads();
 
-    // Lane i looks at step i.
+    // Lane i looks at plane i.
     const uint4 words = reinterpret_cast<const uint4*>(Words(first_))[gpu::Lane()];
     const uint32_t live[4] = {words.x, words.y, words.z, words.w};
     bool any = false;
@@ -65,11 +68,10 @@ class LiveVoxels<S, true> {
     with_owners_ =
         __ballot_sync(gpu::kWholeWarp, any_owner && column.planes.contains(first_ + gpu::Lane()));
     with_dead_ = __ballot_sync(gpu::kWholeWarp, any_dead);
-    uint32_t seen = 0;
-#pragma unroll
-    for (int tap = 0; tap < S::kWindow; ++tap) seen |= with_owners_ >> S::kRadius << tap;
-    with_partners_ = seen & __ballot_sync(gpu::kWholeWarp, any);
-    column.planes = {first_ + max(__ffs(with_owners_) - 1, 0), first_ + 32 - __clz(with_owners_)};
+    const uint64_t window = (uint64_t{with_owners_} << S::kRadius) >> gpu::Lane();
+    with_partners_ = __ballot_sync(gpu::kWholeWarp, any && window % (1U << S::kWindow) != 0);
+    column.planes = {gpu::Uniform(first_ + max(__ffs(with_owners_) - 1, 0)),
+                     gpu::Uniform(first_ + 32 - __clz(with_owners_))};
   }
 
   __device__ __forceinline__ bool HasOwners(int z) const { return Has(with_owners_, z); }
@@ -103,7 +105,7 @@ class LiveVoxels<S, true> {
   }
 
   bool skips_;
-  int first_;  // The step of bit 0.
+  int first_;  // The plane of bit 0.
   uint32_t with_owners_;
   uint32_t with_partners_;
   uint32_t with_dead_;

@@ -10,7 +10,7 @@
 
 #include "kernels/attention/box_copy.cuh"
 #include "kernels/attention/march_shape.h"
-#include "kernels/common/launch.cuh"
+#include "kernels/attention/overlap.cuh"
 #include "kernels/common/warp_tile.cuh"
 
 namespace stillvox::kernels::attention {
@@ -20,9 +20,9 @@ namespace stillvox::kernels::attention {
 struct MarchPlan {
   Windows windows;
   int heads;
-  Voxel columns;   // Along each axis.
-  int depth;       // Of a column.
-  int64_t blocks;  // One for each head, column and item, the head fastest.
+  Voxel columns;  // Along each axis.
+  int depth;      // Of a column.
+  int64_t count;  // Of columns in all heads and items. The head is fastest among them.
 };
 
 template <typename S>
@@ -49,14 +49,16 @@ MarchPlan PlanMarch(const AttentionSpec& spec) {
     const int halo = std::min(cuts - 1, 2) * S::kRadius;
     return CeilDiv(whole * cuts, places) * (CeilDiv(extent[0], cuts) + halo + kSetUpSteps);
   };
-  const int fewest = S::kMasked ? CeilDiv(extent[0], S::kMaskedSteps - S::kWindow + 1) : 1;
+  const int fewest = S::kMasked && extent[0] > S::kMaskedPlanes
+                         ? CeilDiv(extent[0], S::kMaskedPlanes - S::kWindow + 1)
+                         : 1;
   int best = fewest;
   for (int cuts = fewest + 1; cuts <= std::min(extent[0], fewest + 256); ++cuts) {
     if (cost(cuts) < cost(best)) best = cuts;
   }
   plan.depth = CeilDiv(extent[0], best);
   plan.columns[0] = CeilDiv(extent[0], plan.depth);
-  plan.blocks = whole * plan.columns[0];
+  plan.count = whole * plan.columns[0];
   return plan;
 }
 
@@ -87,9 +89,14 @@ bool LaunchMarch(Kernel* kernel, const AttentionSpec& spec,
                  const std::optional<MarchArrays<S>>& arrays, cudaStream_t stream,
                  const Arguments&... arguments) {
   const MarchPlan plan = PlanMarch<S>(spec);
-  if (!arrays || plan.blocks > std::numeric_limits<int>::max()) return false;
-  gpu::Launch(kernel, {static_cast<unsigned>(plan.blocks), S::kThreads, S::kSharedBytes}, stream,
-              *arrays, plan, arguments...);
+  if (!arrays || plan.count > std::numeric_limits<int>::max()) return false;
+  // A block that has a multiprocessor to itself goes on to further columns, so that the first
+  // copies of one overlap the end of another.
+  const int64_t most =
+      S::kInGroups ? gpu::DeviceAttribute(cudaDevAttrMultiProcessorCount) : plan.count;
+  LaunchEarlyIf(S::kOwner == Owner::kKey, kernel,
+                {static_cast<unsigned>(std::min(plan.count, most)), S::kThreads, S::kSharedBytes},
+                stream, *arrays, plan, arguments...);
   return true;
 }
 

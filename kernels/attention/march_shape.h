@@ -42,12 +42,11 @@ struct MarchShape {
   // Seven planes nearly fill two warpgroups. Five would leave three warps of eight idle.
   static constexpr bool kInGroups = kWindow == 7;
   static constexpr int kWarps = kInGroups ? 8 : kWindow;
-  // One more warp asks for the copies. Registers move only between whole warpgroups.
-  static constexpr int kThreads = 32 * (kWarps + (kInGroups ? 4 : 1));
-  static constexpr int kResident = kInGroups                 ? 1
-                                   : kPass != Pass::kForward ? 2
-                                   : kShift                  ? 3
-                                                             : 4;  // Blocks on a multiprocessor.
+  // A third group asks for the copies, and gives up its registers. Warps on their own take turns at
+  // that instead, because a sixth would load the four schedulers unevenly.
+  static constexpr int kThreads = 32 * (kWarps + (kInGroups ? 4 : 0));
+  // Blocks on a multiprocessor. One more would make the compiler spill registers.
+  static constexpr int kResident = kInGroups ? 1 : (kPass == Pass::kForward ? 4 : 3) - kShift;
 
   // A stage is a halo from each of two arrays of partners, a patch from each array of owners, and
   // where keys own, a halo of QueryScalars. Each starts where the swizzle's pattern does.
@@ -63,7 +62,9 @@ struct MarchShape {
   static constexpr int kScalarShift = kRadius % 2;
 
   // A warp's scratch holds its results on their way out, or a plane's slopes.
+  static constexpr int kProducts = kPass == Pass::kForward ? 1 : 2;  // Of dots, at each step.
   static constexpr int kResults = kOwner == Owner::kKey ? 2 : 1;
+  static constexpr int kFirstBlended = kPass == Pass::kForward ? 1 : 0;  // Of the partners' arrays.
   static constexpr bool kSumsBias = kPass == Pass::kQueryGradients;
   static constexpr int kScratchBytes = (kSumsBias ? 2 : kResults) * kPatchBytes;
   static constexpr bool kSumsInPlace = kInGroups && !kShift;
@@ -77,9 +78,9 @@ struct MarchShape {
   static constexpr int kBiasPlaneBytes = kBiasLines * kBiasLineBytes;
   static constexpr int kLineTableBytes = kShift ? kHaloLines * 32 * 4 : 0;
 
-  // Under a mask, a column's steps are the bits of one word.
-  static constexpr int kMaskedSteps = 32;
-  static constexpr int kMaskBytes = kMasked ? kMaskedSteps * 16 : 0;
+  // Under a mask, the planes that a column meets are the bits of one word.
+  static constexpr int kMaskedPlanes = 32;
+  static constexpr int kMaskBytes = kMasked ? kMaskedPlanes * 16 : 0;
 
   static constexpr int kScratchStart = 0;
   static constexpr int kBiasStart = kWarps * kScratchBytes;

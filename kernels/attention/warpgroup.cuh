@@ -62,18 +62,20 @@ __device__ __forceinline__ void StartProduct(gpu::FloatTile (&c)[kTiles], const 
 #undef STILLVOX_PRODUCTS
 
 // Keeps the compiler from moving a use of tiles across the start or the end of a product.
-template <int kCount, int kTiles>
-__device__ __forceinline__ void Pin(gpu::FloatTile (&tiles)[kCount][kTiles]) {
+__device__ __forceinline__ void Pin(gpu::FloatTile& tile) {
 #pragma unroll
-  for (int i = 0; i < 8 * kCount * kTiles; ++i)
-    asm volatile("" : "+f"(tiles[i / 8 / kTiles][i / 8 % kTiles].at[i % 8]));
+  for (int i = 0; i < 8; ++i) asm volatile("" : "+f"(tile.at[i]));
 }
 
-template <int kCount, int kTiles>
-__device__ __forceinline__ void Pin(gpu::PackedTile (&tiles)[kCount][kTiles]) {
+__device__ __forceinline__ void Pin(gpu::PackedTile& tile) {
 #pragma unroll
-  for (int i = 0; i < 4 * kCount * kTiles; ++i)
-    asm volatile("" : "+r"(tiles[i / 4 / kTiles][i / 4 % kTiles].pair[i % 4]));
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(tile.pair[i]));
+}
+
+template <typename Tiles, int kCount>
+__device__ __forceinline__ void Pin(Tiles (&all)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) Pin(all[i]);
 }
 
 // Comes between ordinary writes to `operands` and the products that take them.
@@ -83,10 +85,15 @@ __device__ __forceinline__ void BeginProducts(Operands&... operands) {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-// Waits until the products begun so far have written `results`.
-template <typename... Results>
-__device__ __forceinline__ void FinishProducts(Results&... results) {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+// Closes a batch of products.
+__device__ __forceinline__ void EndProducts() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits until all but the newest kPending batches have written `results`.
+template <int kPending, typename... Results>
+__device__ __forceinline__ void WaitForProducts(Results&... results) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (Pin(results), ...);
 }
 

@@ -123,6 +123,15 @@ struct Windows {
     return index;
   }
 
+  // Whether any tap has this index in the bias.
+  STILLVOX_HOST_DEVICE bool IsTap(int index) const {
+    for (int a = 2; a >= 0; index /= bias_extent[a--]) {
+      if (!Range{0, taps[a]}.contains(index % bias_extent[a] - (bias_extent[a] - taps[a]) / 2))
+        return false;
+    }
+    return true;
+  }
+
   // Calls visit(partner, bias index) for each partner of `owner`, x fastest.
   template <Owner kOwner, typename Visit>
   STILLVOX_HOST_DEVICE void ForEachPartner(const Voxel& owner, Visit&& visit) const {
