@@ -146,10 +146,10 @@ Tensor LiveForward(const Tensor& q, const Tensor& k, const Tensor& v, IntArrayRe
                    const Tensor& mask) {
   Call call(q, k, v, window, bias, shift, dilation, mask);
   call.inputs.skip_dead_queries = true;
-  const Tensor out = EmptyHeads(q);
+  Tensor out = EmptyHeads(q);
   ThrowIfFailed(
       kernels::AttentionForward(call.spec, call.inputs, {Call::Write(out)}, ExecutorOf(q)));
-  return out.masked_fill_(mask.logical_not().unsqueeze(1).unsqueeze(5), 0);
+  return out;
 }
 
 // The bias's gradient has no elements unless it is wanted.

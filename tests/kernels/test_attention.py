@@ -217,9 +217,10 @@ SKIPPING = {
 
 
 def attend_live(case, q, k, v, bias, mask):
-    return neighborhood_attention3d(
+    out = neighborhood_attention3d(
         q, k, v, case.window, bias, case.edge, case.dilation, mask, skip_dead_queries=True
     )
+    return out.masked_fill(~mask[:, None, ..., None], 0)
 
 
 @pytest.mark.parametrize("name", SKIPPING)
@@ -241,7 +242,10 @@ def test_skipped_voxels_may_hold_anything(device, name):
     for junk in (torch.nan, torch.inf, 6e4):
         spoiled = (t.masked_fill(dead, junk) for t in qkv)
         assert torch.equal(attend_live(case, *spoiled, bias, mask), ours)
-    assert not attend_live(case, *qkv, bias, torch.zeros_like(mask)).any()
+    # An item with nothing live, beside one that has.
+    doubled = (torch.cat([t, t]) for t in qkv)
+    beside_air = attend_live(case, *doubled, bias, torch.cat([torch.zeros_like(mask), mask]))
+    assert torch.equal(beside_air[case.batch :], ours)
 
 
 def test_skipping_has_no_gradient(device):

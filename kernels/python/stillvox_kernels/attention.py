@@ -33,7 +33,8 @@ def neighborhood_attention3d(
         edge: at a face, a window slides inwards ("shift") or loses the keys outside ("cut").
         dilation: the step between a window's keys.
         mask: boolean (n, z, y, x), true at the keys that take part. A query with none gives zeros.
-        skip_dead_queries: outside the mask, spend no time and give zeros. There are no gradients.
+        skip_dead_queries: spend no time outside the mask, where the result may then hold anything.
+            There are no gradients.
 
     Returns:
         A tensor of q's shape that lies in memory as (n, z, y, x, heads, d).

@@ -85,6 +85,24 @@ def compare(side, heads, size, window):
             print_row(name, time, floor, "FlexAttention, cut, no bias", peer_time)
 
 
+def compare_skipping():
+    """The default model's largest attention, where only an ellipsoid of 4x4x4 cubes is live."""
+    extent = (30, 128, 128)
+    packed = torch.randn(1, *extent, 3, 2, 32, device="cuda", dtype=torch.float16)
+    arguments = (*packed.permute(4, 0, 5, 1, 2, 3, 6), 5, torch.randn(2, 9, 9, 9).cuda(), "cut")
+    z, y, x = (((torch.arange(n) // 4 * 4 + 2) * 2 / n - 1) ** 2 for n in extent)
+    mask = (z[:, None, None] + y[:, None] + x < 0.9)[None].cuda()
+    live = mask.float().mean().item()
+    print_row(
+        f"attention fwd 30x128x128 2x32 window 5 cut, {live:.0%} live",
+        median_us(lambda: neighborhood_attention3d(*arguments, mask=mask, skip_dead_queries=True)),
+        copy_us(int(live * packed.nbytes * 4 / 3)),
+        "ours with no mask",
+        median_us(lambda: neighborhood_attention3d(*arguments)),
+    )
+
+
 def run():
     for shape in SHAPES:
         compare(*shape)
+    compare_skipping()
