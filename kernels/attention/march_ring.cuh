@@ -68,6 +68,8 @@ class Stage {
   __device__ __forceinline__ void Enter() const { Full().Wait(lap_); }
 
   __device__ __forceinline__ void Leave() const {
+    // An arrival can overtake the warp's reads, and the copy engine would then replace their data.
+    PublishWrites();
     __syncwarp();
     if (IsElected()) Free().Arrive();
   }
