@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from support.load_process import run_load
 from support.own_models import DEVICES, install, serve
 from support.protocol import MASK, SIGMA_MAP, TYPE_NUMBERS, Code, Connection, chunks, header, noisy
 from support.server_process import ServerProcess
@@ -120,3 +121,12 @@ def test_gpu_memory_is_fixed_at_the_start(bin_dir):
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(run, [noisy(*shape) for shape in shapes] + 48 * [noisy(64, 64, 64)]))
         assert held() == at_start
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize(("side", "jobs"), [(256, 40), (64, 1000)])
+def test_streams_that_fill_the_gpu_together_keep_their_bits(bin_dir, side, jobs):
+    """A race in a kernel may show only here. stillvox-load compares with each job's bits alone."""
+    with ServerProcess(bin_dir / "stillvox-server", "--device", "cuda:0") as server:
+        flags = ["--job", side, "--clients", 8, "--count", jobs, "--duration", 100, "--warmup", 0]
+        assert run_load(bin_dir, server.address, *flags)["all"]["ok"] == jobs
