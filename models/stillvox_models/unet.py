@@ -68,6 +68,11 @@ class Block(nn.Module):
         return x if self.attention is None else x + self.attention(x, mask)
 
 
+def _halve(mask: Tensor) -> Tensor:
+    """A coarse voxel is live if any of its fine ones is."""
+    return mask.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).any((2, 4, 6))
+
+
 class Level(nn.Module):
     """One resolution, and unless it is the last the way to the next and back."""
 
@@ -88,7 +93,7 @@ class Level(nn.Module):
             x = block(x, embedding, mask)
         if not coarser:
             return x
-        halved = None if mask is None else mask[:, ::2, ::2, ::2].contiguous()
+        halved = None if mask is None else _halve(mask)
         cells = self.up(coarser[0](self.down(x), embedding, halved, coarser[1:]).movedim(1, -1))
         # Each coarse voxel gives the channels of its 2x2x2 fine ones.
         fine = cells.unflatten(-1, (2, 2, -1)).permute(0, 1, 4, 2, 5, 3, 6)

@@ -159,6 +159,12 @@ def test_other_architectures_are_served_too(
     with serving(bin_dir, tmp_path, device) as client:
         for case in make_cases((21, 18, 35)):
             assert_same(in_server(client, *case), in_python(model, *case), device)
+        # At a fifth level, one voxel covers live and dead bricks.
+        mask = np.zeros((32, 32, 48), bool)
+        mask[0, 0, 0] = mask[27:, 27:, 43:] = True
+        case = make_cases(mask.shape)[0]
+        expected = in_python(model, *case, bricks=live_bricks(mask))
+        assert_same(in_server(client, *case, mask=mask.T), expected, device, where=mask)
 
 
 def edit_manifest(change):
