@@ -70,7 +70,8 @@ class Block(nn.Module):
 
 def _halve(mask: Tensor) -> Tensor:
     """A coarse voxel is live if any of its fine ones is."""
-    return mask.unflatten(3, (-1, 2)).unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).any((2, 4, 6))
+    n, z, y, x = mask.shape
+    return mask.reshape(n, z // 2, 2, y // 2, 2, x // 2, 2).any((2, 4, 6))
 
 
 class Level(nn.Module):
