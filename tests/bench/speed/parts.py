@@ -4,8 +4,8 @@ import time
 
 from head import Head
 from setting import BIN
-from support.load_process import run_load
-from support.server_process import ServerProcess
+from support.load_process import LoadProcess
+from support.server_process import PATIENCE, ServerProcess
 from worker import Worker
 
 
@@ -58,14 +58,17 @@ def prepare(names, setting, patience, stack):
     return {name: ready(part) for name, part in parts.items()}
 
 
-def load(setting, address, job, share=1, clients=1):
-    """The figures of a closed loop in which every result was right, for a share of the time."""
+def load(setting, address, job, share=1, clients=1, same_bits=True):
+    """The figures of a closed loop without a fault, for a share of the time."""
     seconds = share * setting.seconds
     # On the CPU, the jobs of a warm-up could outlast the measurement.
     warmup = 0 if setting.device == "cpu" else seconds / 2
     flags = ["--duration", seconds, "--warmup", warmup, "--clients", clients, "--inputs", 1]
-    figures = run_load(BIN, address, "--job", job, *flags)["all"]
-    if figures["refused"] or not figures["ok"]:
-        raise RuntimeError(f"{figures['ok']} jobs were timed, and {figures['refused']} refused")
+    with LoadProcess(BIN, address, "--job", job, *flags) as run:
+        exit_code = 0 if same_bits else run.process.wait(PATIENCE)
+        figures = run.report(exit_code=exit_code)["runs"][0]["all"]
+    done = figures["ok"] + figures["wrong"]
+    if figures["refused"] or figures["failed"] or not done:
+        raise RuntimeError(run.output)
     # Each job starts as another ends, so this rate leaves out the queue's draining.
-    return figures | {"jobs_per_second": figures["ok"] / seconds}
+    return figures | {"jobs_per_second": done / seconds}

@@ -138,9 +138,12 @@ def eight_clients(setting, server, echo, card, python_server):
     yield against(
         work, rate, "jobs/s", lower, limits[lower], at_least=0.85, aim=0.95, details=details
     )
-    python = load(setting, python_server.listen(), setting.side, 1.5, clients=8)
+    # The peer never promised the same bits on every run.
+    python = load(setting, python_server.listen(), setting.side, 1.5, clients=8, same_bits=False)
     peer = "grpcio around torch.compile"
-    yield against(work, rate, "jobs/s", peer, python["jobs_per_second"], at_least=3)
+    yield against(
+        work, rate, "jobs/s", peer, python["jobs_per_second"], at_least=3, details={"peer": python}
+    )
 
 
 def small_jobs(setting, server, unbatched_server):
