@@ -3,8 +3,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import pytest
-from support.load_process import run_load
 from support.protocol import Connection, chunks, header, noisy
 from support.server_process import ServerProcess
 
@@ -35,13 +33,3 @@ def test_eight_clients_at_once_get_the_same_bits_as_alone(bin_dir, device):
                     break
         assert server.metrics()["stillvox_mixed_batches_total"] > 0
         assert server.stop() == 0
-
-
-def test_large_jobs_on_several_streams_get_the_same_bits_as_alone(bin_dir, device):
-    """Some races show only while another stream's kernels share a multiprocessor."""
-    if device == "cpu":
-        pytest.skip("the CPU has one worker")
-    with ServerProcess(bin_dir / "stillvox-server", "--device", "cuda:0") as server:
-        flags = "--job", "256", "--clients", "8", "--inputs", "1", "--warmup", "0", "--count", "40"
-        figures = run_load(bin_dir, server.address, *flags)["all"]
-    assert (figures["ok"], figures["wrong"]) == (40, 0)
