@@ -26,7 +26,7 @@ using Weights = PackedTile[S::kChunks];
 template <typename S>
 constexpr float kScale = S::kSize == 64 ? 0.125F : 0.125F * std::numbers::sqrt2_v<float>;
 template <typename S>
-constexpr float kLog2Scale = kScale<S>* std::numbers::log2e_v<float>;
+constexpr float kLog2Scale = static_cast<float>(std::numbers::log2e) * kScale<S>;
 
 // A lane's two neighbouring elements, for its owner in `half` and the `line`th line that it sees.
 template <typename S>
