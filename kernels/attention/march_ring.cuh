@@ -69,7 +69,7 @@ class Stage {
 
   __device__ __forceinline__ void Leave() const {
     // An arrival can overtake the warp's reads, and the copy engine would then replace their data.
-    PublishWrites();
+    if constexpr (S::kLoadsAtEveryStep) PublishWrites();
     __syncwarp();
     if (IsElected()) Free().Arrive();
   }

@@ -41,6 +41,8 @@ struct MarchShape {
 
   // Seven planes nearly fill two warpgroups. Five would leave three warps of eight idle.
   static constexpr bool kInGroups = kWindow == 7;
+  // Otherwise a warp itself loads from a stage only when it takes owners, and wgmma reads the rest.
+  static constexpr bool kLoadsAtEveryStep = !kInGroups || kPass != Pass::kForward;
   static constexpr int kWarps = kInGroups ? 8 : kWindow;
   // A third group asks for the copies, and gives up its registers. Warps on their own take turns at
   // that instead, because a sixth would load the four schedulers unevenly.

@@ -65,6 +65,8 @@ class MarchWarp {
 #pragma unroll
     for (int i = 0; i < S::kProducts * S::kTiles; ++i)
       own[i / S::kTiles][i % S::kTiles] = OwnerTile(stage, i / S::kTiles, i % S::kTiles);
+    // Stage::Leave says why.
+    if constexpr (!S::kLoadsAtEveryStep) PublishWrites();
 #pragma unroll
     for (int p = 0; p < 4 * S::kTiles; ++p) {
       if (live.IsSkipped(z, gpu::TileRow(p % 2))) own[0][p / 4].pair[p % 4] = 0;
