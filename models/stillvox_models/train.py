@@ -25,9 +25,9 @@ DEFAULT_MANIFEST = Path(__file__).resolve().parents[1] / "default" / "manifest.j
 LAYOUTS = {
     Layout(8, (64, 64, 64)): 0.77,
     Layout(2, (64, 128, 128), masked=True): 0.14,
-    Layout(12, (4, 128, 128)): 0.04,
-    Layout(12, (128, 4, 128)): 0.025,
-    Layout(12, (128, 128, 4)): 0.025,
+    Layout(12, (4, 128, 128)): 0.03,
+    Layout(12, (128, 4, 128)): 0.03,
+    Layout(12, (128, 128, 4)): 0.03,
 }
 _RATE = 2e-3
 _WARM_UP_STEPS = 50

@@ -65,12 +65,10 @@ class Bank:
             self.centres[slot, :, axis] = cells // len(tissue) ** (2 - axis) % len(tissue) * _CELL
 
     def cut(self, dice: Dice) -> Patches:
-        """Flips at random and orders the axes at random, but mostly leaves the slices along z."""
+        """Flips and orders the axes at random, since an array may have its slices along any."""
         count, side, device = dice.count, self.anatomy.side, self.device
         slots = torch.randint(len(self.cubes), (count,), device=device)
-        ranks = torch.rand(count, 3, device=device)
-        ranks[:, 0] -= 0.35
-        order = ranks.argsort(1)
+        order = torch.rand(count, 3, device=device).argsort(1)
         centres = self.centres[slots, torch.randint(_CENTRES, (count,), device=device)]
         centres = centres.gather(1, order) + torch.randint(_CELL, (count, 3), device=device)
         strides = torch.where(order == 0, side**2, torch.where(order == 1, side, 1))
