@@ -84,7 +84,7 @@ def test_quiet_air_does_not_hide_the_noise_in_the_head(client, colin):
     maps = client.run(clean + noise, "sigma").maps
     scalp = head & ndimage.binary_dilation(~head, iterations=6)
     # An estimator that trusts the air reads a tenth of it.
-    assert 0.014 < np.median(maps["sigma"][scalp]) < 0.024
+    assert 0.016 < np.median(maps["sigma"][scalp]) < 0.024
 
 
 @pytest.mark.parametrize("value", [0.0, 700.0, -3.0])
