@@ -48,6 +48,27 @@ def uniform(client: Client) -> Iterator[Verdict]:
     yield at_most("A constant: change, %", 100 * np.abs(client.denoise(flat) - 1).max(), 0.01)
 
 
+def signed(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
+    """Each form has the noise of the magnitude that it is compared with, in every component."""
+    losses, gains = [], []
+    for clean in crops:
+        for sigma in SIGMAS:
+            noisy = add_noise(clean, sigma)
+            plain = psnr(client.denoise(noisy, noise="gaussian"), clean)
+            for sign, offset in np.array([(-1, 0), (1, -0.5)], np.float32):
+                result = client.denoise(sign * noisy + offset)
+                losses.append(plain - psnr(sign * (result - offset), clean))
+            # One turn of phase along each axis.
+            turns = sum(np.ix_(*(np.arange(length) / length for length in clean.shape)))
+            phase = np.exp(2j * np.pi * turns)
+            noise = noisy - clean
+            image = clean * phase + noise + 1j * noise[::-1, ::-1, ::-1]
+            magnitude = np.abs(client.denoise(image.astype(np.complex64)))
+            gains.append(psnr(magnitude, clean) - plain)
+    yield at_most("Negated, or shifted below zero: loss, dB", max(losses), 0.3)
+    yield at_most("Complex, with a winding phase: loss of the magnitude, dB", -min(gains), 2)
+
+
 def varying_sigma(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
     misses = []
     for clean in crops:

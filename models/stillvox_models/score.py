@@ -6,10 +6,11 @@ import json
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import copytree
+from typing import Any
 
 import stillvox
 from stillvox_models import cases
@@ -19,6 +20,13 @@ from stillvox_models.trials import read_crops
 from stillvox_models.volumes import read_scan, read_series
 
 _ROOT = Path(__file__).resolve().parents[2]
+
+
+class _FileOrderClient(stillvox.Client):
+    """Volumes here are (z, y, x). The server gets them as the command line would send the file."""
+
+    def run(self, image: Any, outputs: Sequence[str] = (), **options: Any) -> stillvox.Result[Any]:  # noqa: ANN401
+        return super().run(image, outputs, axes=(2, 1, 0), **options)
 
 
 @contextmanager
@@ -37,7 +45,7 @@ def serve(program: Path, model: Path) -> Iterator[stillvox.Client]:
                 assert server.stdout is not None
                 if not (line := server.stdout.readline()):
                     raise SystemExit("error: the server did not start")
-                with stillvox.Client(line.split()[2]) as client:
+                with _FileOrderClient(line.split()[2]) as client:
                     yield client
             finally:
                 server.terminate()
@@ -62,6 +70,7 @@ def main() -> int:
             list(compare(client, crops)),
             cases.whole_scan(client, colin),
             cases.uniform(client),
+            cases.signed(client, crops.values()),
             cases.varying_sigma(client, crops.values()),
             cases.zero_filled(client, crops.values()),
             cases.lesions(client, crops.values()),
