@@ -43,7 +43,7 @@ struct TileBatch {
   static constexpr int kCell = 4;
   static constexpr int kBrick = 8;
   static constexpr int kFeatures = 4;
-  static constexpr int kConditions = 2;
+  static constexpr int kConditions = 3;
 
   TileExtent extent;
   // What the UNet sees: whole cells, and under 2^31 voxels.
@@ -68,7 +68,7 @@ struct PreparedTiles {
   // (tiles, z, y, x, kFeatures) over the padded extent, in the UNet's type and aligned to 16 bytes.
   // They are 0 wherever a voxel is not live.
   void* features = nullptr;
-  // (tiles, kConditions)
+  // (tiles, kConditions): the noise level, and 1 or 0 for Rician noise and for an estimated sigma.
   float* conditions = nullptr;
   // (tiles)
   TileSummary* summaries = nullptr;

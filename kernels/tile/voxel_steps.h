@@ -229,6 +229,7 @@ struct SigmaPass {
     float* conditions = prepared.conditions + index * TileBatch::kConditions;
     conditions[0] = std::log(state.typical) / 2 + 1;
     conditions[1] = state.tile.rician ? 1 : 0;
+    conditions[2] = state.estimates() ? 1 : 0;
     prepared.summaries[index] = {sums.first / count, state.live_voxels};
   }
 

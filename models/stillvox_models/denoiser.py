@@ -27,8 +27,8 @@ def _rms(image: Tensor, live: Tensor) -> Tensor:
 class Denoiser(nn.Module):
     """Volumes are float32 (n, 1, z, y, x), with extents that are multiples of 4.
 
-    `live` is 0 where the image is zeroed background or padding, and 1 elsewhere. `rician` is
-    (n, 1, 1, 1, 1), and 1 or 0.
+    `live` is 0 where the image is zeroed background or padding, and 1 elsewhere. `rician` and
+    `estimated` are (n, 1, 1, 1, 1), and 1 or 0.
     """
 
     def __init__(self, manifest: dict[str, Any]) -> None:
@@ -73,11 +73,13 @@ class Denoiser(nn.Module):
         live: Tensor,
         rician: Tensor,
         sigma: Tensor,
+        estimated: Tensor,
         bricks: Tensor | None = None,
     ) -> Tensor:
         """Returns the denoised image, which the server also keeps above 0 if it is Rician.
 
-        `bricks` is the UNet's mask. The image and `live` are 0 outside it.
+        `estimated` says that sigma is `estimate_sigma`'s, which the UNet trusts less than a given
+        one. `bricks` is the UNet's mask. The image and `live` are 0 outside it.
         """
         with torch.autocast(image.device.type, enabled=False):
             rms = _rms(image, live)
@@ -91,6 +93,6 @@ class Denoiser(nn.Module):
             floor = rician * relative / local.hypot(relative)
             features = torch.stack([x, detail, (relative / typical).clamp_max(16), floor], -1)
             features = (features * live.unsqueeze(-1)).squeeze(1).movedim(-1, 1)
-            conditions = torch.cat([typical.log() / 2 + 1, rician], 1).flatten(1)
+            conditions = torch.cat([typical.log() / 2 + 1, rician, estimated], 1).flatten(1)
         noise: Tensor = self.unet(features, conditions, bricks)
         return image - noise * live * sigma

@@ -4,25 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-# By input and output channels, as measured on an H200.
-_FOLDS = {(4, 32): 4, (32, 32): 2, (32, 1): 8}
+from stillvox_models import narrow_convolution
 
 
-def folded_conv3d(x: Tensor, weight: Tensor, fold: int) -> Tensor:
-    """A padded 3x3x3 convolution that takes `fold` neighbours along x for one wider voxel.
-
-    `weight` is (out, 3, 3, 3, in). The zeros that widen it cost less than cuDNN loses on a layer of
-    under 64 channels.
-    """
-    outputs, inputs = weight.shape[0], weight.shape[-1]
-    padded = functional.pad(weight, (0, 0, 2 * fold - 2, 2 * fold - 2))
-    wide = padded.unfold(3, 3 * fold, 1).flip(3).permute(3, 0, 1, 2, 5, 4)
-    wide = wide.reshape(fold * outputs, 3, 3, 3, fold * inputs).movedim(-1, 1)
-    voxels = x.movedim(1, -1)
-    y = functional.conv3d(
-        voxels.unflatten(3, (-1, fold)).flatten(4).movedim(-1, 1), wide, padding=1
-    )
-    return y.movedim(1, -1).reshape(*voxels.shape[:4], outputs).movedim(-1, 1)
+def half_precision(device: torch.device) -> torch.autocast:
+    """Float16 on a GPU, as in the server. Casts are not cached, so a CUDA graph repeats them."""
+    return torch.autocast("cuda", torch.float16, device.type == "cuda", cache_enabled=False)
 
 
 class Convolution(nn.Module):
@@ -41,10 +28,9 @@ class Convolution(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Pads with zeros, so that the extents are divided by the stride."""
+        if self.kernel == 3 and narrow_convolution.applies(x, self.weight):
+            return narrow_convolution.convolve(x, self.weight)
         weight = self.weight.unflatten(1, (self.kernel,) * 3 + (-1,))
-        fold = _FOLDS.get((weight.shape[-1], len(weight))) if self.kernel == 3 else None
-        if fold and x.shape[-1] % fold == 0 and x.is_cuda and torch.is_autocast_enabled():
-            return folded_conv3d(x, weight, fold)
         padding = (self.kernel - self.stride) // 2
         return functional.conv3d(x, weight.movedim(-1, 1), None, self.stride, padding)
 

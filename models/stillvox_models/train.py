@@ -14,24 +14,25 @@ import torch
 from safetensors import safe_open
 
 from stillvox_models.denoiser import Denoiser
+from stillvox_models.layers import half_precision
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.patches import Bank
-from stillvox_models.training.step import Layout, Stepper
+from stillvox_models.training.step import STEPS_A_ROUND, Layout, Stepper
 
 DEFAULT_MANIFEST = Path(__file__).resolve().parents[1] / "default" / "manifest.json"
 
 # Each layout's share of the steps. Group statistics depend on a tile's size, so the network also
 # meets slabs, and thin tiles along each axis.
 LAYOUTS = {
-    Layout(8, (64, 64, 64)): 0.77,
-    Layout(2, (64, 128, 128), masked=True): 0.14,
-    Layout(12, (4, 128, 128)): 0.03,
-    Layout(12, (128, 4, 128)): 0.03,
-    Layout(12, (128, 128, 4)): 0.03,
+    Layout(12, (48, 48, 48)): 0.68,
+    Layout(12, (48, 48, 48), masked=True): 0.12,
+    Layout(2, (48, 128, 128), masked=True): 0.125,
+    Layout(12, (4, 128, 128)): 0.025,
+    Layout(12, (128, 4, 128)): 0.025,
+    Layout(12, (128, 128, 4)): 0.025,
 }
 _RATE = 2e-3
 _WARM_UP_STEPS = 50
-_STEPS_A_CUBE = 4
 _SAVE_SECONDS = 20
 
 
@@ -47,8 +48,9 @@ def _progress(folder: Path) -> tuple[int, float] | None:
 def _load_libraries(model: Denoiser, device: torch.device) -> None:
     """The first pass on a GPU takes seconds, which are better spent while the scans are read."""
     image = torch.ones(1, 1, 8, 8, 8, device=device)
-    with torch.autocast("cuda", torch.bfloat16, enabled=image.is_cuda):
-        denoised = model(image, image, image[..., :1, :1, :1], image)
+    yes = image[..., :1, :1, :1]
+    with half_precision(device):
+        denoised = model(image, image, yes, image, yes)
     denoised.sum().backward()
 
 
@@ -78,15 +80,14 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
     print(f"Training on {device} from step {step}, with {len(anatomy.scans)} scans", flush=True)
     while seconds < arguments.seconds:
         # Adam's and Muon's averages are not saved, so a resumed run warms up again.
-        warm_up = min((step - first_step + 1) / _WARM_UP_STEPS, 1)
+        warm_up = min((step - first_step + STEPS_A_ROUND) / _WARM_UP_STEPS, 1)
         rate = _RATE * warm_up * min((1 - seconds / arguments.seconds) / 0.8, 1)
-        stepper.step(random.choices(list(layouts), list(layouts.values()))[0], rate)
-        if step % _STEPS_A_CUBE == 0:
-            bank.renew()
+        stepper.round(random.choices(list(layouts), list(layouts.values()))[0], rate)
+        bank.renew()
 
-        step, seconds = step + 1, time.monotonic() - start
+        step, seconds = step + STEPS_A_ROUND, time.monotonic() - start
         if stop.is_set() or seconds >= min(saved_seconds + _SAVE_SECONDS, arguments.seconds):
-            means = stepper.loss_sums / (step - saved_step)
+            means = stepper.loss_sums * STEPS_A_ROUND / (step - saved_step)
             print(f"step {step}, {seconds:.0f} s: loss {means[0]:.3f}, sigma {means[1]:.3f}")
             if not means.isfinite().all():
                 raise SystemExit("error: the loss is not finite; the last good weights are kept")

@@ -10,7 +10,7 @@ from stillvox_kernels.group_norm import GroupNormSiLU
 from stillvox_models.layers import Convolution
 
 FEATURES = 4
-CONDITIONS = 2
+CONDITIONS = 3
 # The side of the cubes that a mask keeps or drops whole.
 BRICK = 8
 

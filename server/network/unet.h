@@ -17,7 +17,7 @@ namespace stillvox {
 class UNet {
  public:
   static constexpr int64_t kFeatures = 4;
-  static constexpr int64_t kConditions = 2;
+  static constexpr int64_t kConditions = 3;
 
   // The fastest form that the device and the network's widths allow.
   UNet(Weights& weights, const UNetSpec& spec);

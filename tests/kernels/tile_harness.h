@@ -149,7 +149,8 @@ std::vector<TileOutput> RunTilesAs(const std::vector<TileInput>& inputs, const T
   batch.workspace = memory.Poisoned<std::byte>(TileWorkspaceBytes(batch, executor));
   const size_t padded = Voxels(batch.padded);
   T* features = memory.Poisoned<T>(tiles.size() * padded * 4);
-  const PreparedTiles prepared = {features, memory.Poisoned<float>(tiles.size() * 2),
+  constexpr size_t kConditions = TileBatch::kConditions;
+  const PreparedTiles prepared = {features, memory.Poisoned<float>(tiles.size() * kConditions),
                                   memory.Poisoned<TileSummary>(tiles.size())};
   EXPECT_EQ(PrepareTiles(batch, prepared, executor).message(), "");
 
@@ -165,7 +166,7 @@ std::vector<TileOutput> RunTilesAs(const std::vector<TileInput>& inputs, const T
   for (size_t i = 0; i < tiles.size(); ++i) {
     const TileSummary summary = memory.Get(prepared.summaries + i, 1)[0];
     outputs.push_back({{values.begin() + i * padded * 4, values.begin() + (i + 1) * padded * 4},
-                       memory.Get(prepared.conditions + 2 * i, 2),
+                       memory.Get(prepared.conditions + kConditions * i, kConditions),
                        memory.Get(tiles[i].applied_sigma, Voxels(extent)),
                        memory.Get(tiles[i].image, Voxels(extent)),
                        summary.mean_sigma,

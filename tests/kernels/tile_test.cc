@@ -64,6 +64,14 @@ TEST_P(TileTest, BitsDoNotDependOnBatchMates) {
   }
 }
 
+TEST_P(TileTest, ConditionsSayWhichNoiseAndWhetherSigmaIsEstimated) {
+  for (const TileInput& input : EveryKind(kExtent)) {
+    const std::vector<float> conditions = RunOne(input).conditions;
+    EXPECT_EQ(conditions[1], input.rician ? 1 : 0);
+    EXPECT_EQ(conditions[2], input.sigma == 0 && input.sigma_map.empty() ? 1 : 0);
+  }
+}
+
 TEST_P(TileTest, ZerosAreBackgroundByTheNoiseModel) {
   // A lone zero, a pair, a diagonal of three of which only the middle one has two neighbours, and
   // a row of four of which the middle two have.

@@ -49,6 +49,21 @@ def test_needs_no_settings(client, clean, noise):
     assert psnr(blind.maps["denoised"], clean) > given - 0.3
 
 
+@pytest.mark.parametrize(("sign", "offset"), [(-1, 0), (1, -0.5)])
+def test_negative_values_are_denoised_as_well_as_positive_ones(client, clean, sign, offset):
+    noisy = add_noise(clean, 0.05)
+    result = client.denoise(sign * noisy + np.float32(offset))
+    assert psnr(sign * (result - offset), clean) > psnr(client.denoise(noisy), clean) - 0.5
+
+
+def test_no_settings_leave_no_noise_in_smooth_anatomy(client, colin):
+    """The UNet allows for a scan's own noise in an estimate, which costs most inside a brain."""
+    clean = colin[66:114, 84:132, 66:114]
+    noisy = add_noise(clean, 0.05)
+    given = psnr(client.denoise(noisy, sigma=0.05), clean)
+    assert psnr(client.denoise(noisy), clean) > given - 0.3
+
+
 def test_the_attention_does_work(bin_dir, root, client, clean, tmp_path):
     model = Denoiser.load(root / "models/default")
     for name, parameter in model.named_parameters():

@@ -59,12 +59,14 @@ def in_python(model, image, noise, sigma=None, raw=False, bricks=None):
     clustered = (box_mean(zeros, 3) * 27).round() >= 3
     live = inside - zeros * (0 if raw else 1 if noise == "rician" else clustered)
     inputs = padded(image) * inside, live, torch.full((1,) * 5, float(noise == "rician"))
+    estimated = torch.full((1,) * 5, float(sigma is None))
     if sigma is None:
         sigma = model.estimate_sigma(*inputs)
     else:
         sigma = padded(np.broadcast_to(sigma, image.shape).copy())
     mask = None if bricks is None else padded(bricks, "replicate")[0].bool()
-    denoised = model(*inputs, sigma, mask).clamp_min(0 if noise == "rician" else -torch.inf)
+    denoised = model(*inputs, sigma, estimated, mask)
+    denoised = denoised.clamp_min(0 if noise == "rician" else -torch.inf)
     return [v[0, 0][tuple(map(slice, image.shape))].numpy() for v in (denoised, sigma)]
 
 

@@ -1,5 +1,6 @@
 """The training command, for a few steps on a made-up scan."""
 
+import functools
 import json
 import random
 import signal
@@ -12,14 +13,16 @@ import pytest
 import torch
 from safetensors import safe_open
 
+from stillvox_models import narrow_convolution
 from stillvox_models.denoiser import Denoiser
-from stillvox_models.layers import Convolution, folded_conv3d
+from stillvox_models.layers import Convolution, half_precision
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice
-from stillvox_models.training.noise import draw_batch
+from stillvox_models.training.losses import denoising_loss
+from stillvox_models.training.noise import Batch, draw_batch
 from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
-from stillvox_models.training.step import Layout, Stepper
+from stillvox_models.training.step import STEPS_A_ROUND, Layout, Stepper
 
 
 def write_scan(folder, shape=(20, 22, 24)):
@@ -98,12 +101,58 @@ def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path, device, shape, 
     assert all(abs(deviation - 1) < 0.15 for deviation in deviations)
 
 
-@pytest.mark.parametrize("fold", [2, 4, 8])
-def test_folding_a_convolution_does_not_change_it(fold):
+def test_signed_examples_are_gaussian_and_keep_their_anatomy(tmp_path, device):
+    bank = make_bank(tmp_path, 16, device)
+    bank.cubes.fill_(0.5)
+    batch = draw_batch(bank, Dice(512, (16, 16, 16), bank.device), masked=False)
+    share = (batch.clean < 0).sum((1, 2, 3, 4)) / batch.live.sum((1, 2, 3, 4))
+    assert (share == 1).sum() > 5 and ((share > 0.1) & (share < 0.9)).sum() > 1
+    assert not batch.rician.flatten()[share > 0].any()
+    assert batch.foreground[batch.clean < 0].float().mean() > 0.99
+
+
+def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
     torch.manual_seed(0)
-    layer, x = Convolution(3, 5), torch.randn(2, 3, 4, 5, 16)
-    folded = folded_conv3d(x, layer.weight.view(5, 3, 3, 3, 3), fold)
-    torch.testing.assert_close(folded, layer(x))
+    ones, flags = torch.ones(3, 1, 16, 16, 16), torch.zeros(3, 1, 1, 1, 1)
+    live = ones * torch.tensor([1, 1, 0]).view_as(flags)
+    # The first two are equally wrong: at random, and by an offset.
+    miss = 0.02 * torch.stack([torch.randn_like(ones[0]), ones[0], 0 * ones[0]])
+    noisy = live + miss + 0.1 * torch.randn_like(ones) * live
+    batch = Batch(live, noisy, live, live > 0, flags, 0.1 * ones, 0 * ones, flags > 0, None)
+    denoised = (live + miss).requires_grad_()
+    denoising_loss(denoised, batch).backward()
+    scattered, biased, empty = denoised.grad.flatten(1).norm(dim=1)
+    assert 0 < biased < 0.2 * scattered and empty == 0
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(4, 32), (32, 32), (32, 1)])
+def test_our_kernel_trains_a_convolution_as_pytorch_does(device, inputs, outputs):
+    torch.manual_seed(0)
+    layer = Convolution(inputs, outputs).to(device)
+    # The features need no gradient.
+    x = torch.randn(2, inputs, 5, 11, 16, device=device, requires_grad=inputs > 4)
+    with half_precision(x.device):
+        if x.is_cuda and not narrow_convolution.applies(x, layer.weight):
+            assert torch.cuda.get_device_capability() != (9, 0)
+            pytest.skip("needs a Hopper GPU")
+    sources = [t for t in (layer.weight, x) if t.requires_grad]
+    seed = torch.randn(2, outputs, 5, 11, 16, device=device)
+    ours, theirs = (
+        [y, *torch.autograd.grad(y, sources, seed.to(y.dtype))]
+        for y in (narrow_convolution.convolve(x, layer.weight), layer(x))
+    )
+    for a, b in zip(ours, theirs, strict=True):
+        assert (a - b).norm() < 2e-3 * b.norm()
+
+
+@pytest.mark.parametrize("kind", [functools.partial(Muon, weight_decay=0), Adam])
+def test_an_overflow_does_not_reach_the_weights(device, kind):
+    weight = torch.nn.Parameter(torch.ones(4, 8, device=device))
+    optimizer = kind([weight], torch.tensor(0.1, device=device))
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[0, :2] = torch.tensor([torch.inf, torch.nan])
+    optimizer.step()
+    assert (weight == 1).all()
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [(Muon, 0.05), (Adam, 1e-5)])
@@ -127,7 +176,7 @@ def test_an_optimizer_takes_the_steps_of_pytorch_s(device, kind, tolerance):
         assert (a - b).norm() < tolerance * (b - first).norm()
 
 
-def test_repeated_steps_draw_new_patches_and_follow_the_rate(root, tmp_path, device):
+def test_repeated_rounds_draw_new_patches_and_follow_the_rate(root, tmp_path, device):
     bank = make_bank(tmp_path, 16, device)
     stepper = Stepper(Denoiser(narrow_manifest(root)).to(device), bank)
     layouts = [Layout(4, (8, 8, 8)), Layout(2, (4, 16, 16), masked=True)]
@@ -135,7 +184,7 @@ def test_repeated_steps_draw_new_patches_and_follow_the_rate(root, tmp_path, dev
     for layout, rate in zip(layouts * 3, [1e-3, 1e-3, 0, 0, 0, 1e-3], strict=True):
         before = [weight.detach().clone() for weight in stepper.model.unet.parameters()]
         stepper.loss_sums.zero_()
-        stepper.step(layout, rate)
+        stepper.round(layout, rate)
         unchanged = map(torch.equal, before, stepper.model.unet.parameters())
         assert all(unchanged) == (rate == 0)
         assert stepper.loss_sums.isfinite().all()
@@ -151,11 +200,11 @@ def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(root, device):
     bricks[box] = True
     live = bricks.unsqueeze(1).float()
     image, sigma = torch.rand_like(live) * live, torch.full_like(live, 0.1)
-    rician = live.new_ones(1, 1, 1, 1, 1)
+    yes = live.new_ones(1, 1, 1, 1, 1)
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        alone = model(image[box], live[box], rician, sigma[box])
-        masked = model(image, live, rician, sigma, bricks)[box]
-        unmasked = model(image, live, rician, sigma)[box]
+        alone = model(image[box], live[box], yes, sigma[box], yes)
+        masked = model(image, live, yes, sigma, yes, bricks)[box]
+        unmasked = model(image, live, yes, sigma, yes)[box]
     torch.testing.assert_close(masked, alone, atol=1e-5, rtol=0)
     assert (unmasked - alone).abs().max() > 1e-3
 
@@ -174,11 +223,11 @@ def test_training_writes_a_model_and_resumes(root, tmp_path):
             return int(file.metadata()["steps"]), Denoiser.load(out)
 
     steps, before = train(1e-6)
-    assert steps == 1
+    assert steps == STEPS_A_ROUND
     # The learning rate follows the time that is left, which must not depend on this machine.
     before.save(out, {"steps": "7", "seconds": "0"})
     steps, after = train(1e-6)
-    assert steps == 8
+    assert steps == 7 + STEPS_A_ROUND
     assert 0 < (after.unet.stem.weight - before.unet.stem.weight).abs().max() < 0.01
 
     before.save(out, {"steps": "7", "seconds": "5"})

@@ -4,7 +4,8 @@ Nothing here reads a value on the host, and every patch takes every step, if onl
 of zero. A CUDA graph can therefore replay it.
 """
 
-from dataclasses import dataclass
+import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,12 @@ _SPACE = (2, 3, 4)
 _LOW = 0.035
 
 
-@dataclass
-class Batch:
+class Batch(NamedTuple):
     clean: Tensor
     noisy: Tensor
     live: Tensor
+    # Where there is anatomy, which in a signed image may have any value.
+    foreground: Tensor
     rician: Tensor
     # The noise that was added, and the noise that `clean` has of its own.
     sigma: Tensor
@@ -33,6 +35,12 @@ class Batch:
     # The patches whose sigma must be estimated.
     blind: Tensor
     bricks: Tensor | None
+
+    def split(self, patches: int) -> list["Batch"]:
+        return [
+            Batch._make(None if field is None else field[first : first + patches] for field in self)
+            for first in range(0, len(self.clean), patches)
+        ]
 
 
 def _draw_window(dice: Dice, slice_axis: Tensor, twofold: Tensor) -> Tensor:
@@ -70,7 +78,7 @@ def _draw_level(dice: Dice, own_noise: Tensor) -> Tensor:
     level = least * (0.26 / least) ** dice.uniform()
     # A constant must come back as it is. Anatomy this clean would teach the estimator to take a
     # real scan's noise for texture.
-    return torch.where((own_noise == 0) & dice.chance(0.4), dice.log_uniform(3e-6, 4e-3), level)
+    return torch.where((own_noise == 0) & dice.chance(0.7), dice.log_uniform(3e-6, 4e-3), level)
 
 
 def _draw_variation(dice: Dice, clean: Tensor, level: Tensor) -> Tensor:
@@ -80,7 +88,7 @@ def _draw_variation(dice: Dice, clean: Tensor, level: Tensor) -> Tensor:
     cells = functional.avg_pool3d(clean, 4)
     cells = torch.where(dice.chance(0.5), cells, functional.max_pool3d(cells, 3, 1, 1))
     body = (cells / dice.uniform(0.03, 0.12)).clamp_max(1).square()
-    quietened = dice.uniform() < torch.where(level > _LOW, 0.12, 0.55)
+    quietened = dice.uniform() < torch.where(level > _LOW, 0.3, 0.55)
     air = torch.where(quietened, dice.log_uniform(0.03, 0.7), 1)
     quiet: Tensor = functional.interpolate(air + (1 - air) * body, dice.shape, mode="trilinear")
     return ((slow + fast) * dice.chance(0.3)).exp() * quiet
@@ -95,10 +103,18 @@ def _draw_lesions(dice: Dice) -> Tensor:
     return 27 * box_mean(seeds + 1.5 * seeds.sign(), 3)
 
 
+def _draw_sign(dice: Dice, signed: Tensor) -> tuple[Tensor, Tensor]:
+    """A factor and an offset that make a magnitude one part of a complex image, or a signed map."""
+    winding = dice.smooth(32) * dice.log_uniform(0.1, 3)
+    turned, shifted = dice.chance(0.55), dice.chance(0.3)
+    phase = torch.where(turned, dice.uniform(0, 2 * math.pi) + winding, math.pi * dice.chance(0.65))
+    return (phase * signed).cos(), dice.uniform(-1, 0.5) * (signed & shifted)
+
+
 def _draw_bricks(dice: Dice, clean: Tensor) -> Tensor:
-    """The bricks that touch the anatomy, or a random blob: boolean (n, z, y, x)."""
-    anatomy = clean - dice.uniform(0.03, 0.3)
-    wanted = torch.where(dice.chance(0.6), anatomy, dice.smooth(40) + dice.uniform(-0.3, 0.7))
+    """The bricks that touch the anatomy, a random blob, or all: boolean (n, z, y, x)."""
+    anatomy = clean - torch.where(dice.chance(0.35), -1, dice.uniform(0.03, 0.3))
+    wanted = torch.where(dice.chance(0.75), anatomy, dice.smooth(40) + dice.uniform(-0.3, 0.7))
     padding = [side for length in dice.shape[::-1] for side in (0, -length % BRICK)]
     live = functional.max_pool3d(functional.pad(wanted, padding), BRICK)[:, 0] > 0
     for axis, length in enumerate(dice.shape, 1):
@@ -128,26 +144,36 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool) -> Batch:
     kind = dice.uniform()
     window = _draw_window(dice, patches.slice_axis, twofold=kind < 0.11)
     correlated = kind < torch.where(level > _LOW, 0.18, 0.45)
-    clean = _filter(clean, torch.where(kind < 0.45, window, 1))
+    window = torch.where(kind < 0.45, window, 1)
+    clean = _filter(clean, window)
+
+    blind = dice.chance(0.4)
     # Grain stands for texture and for the noise of a reference: it is not the noise to remove.
-    grainy = (kind < 0.45) & (level > _LOW) & (dice.chance(0.4) | ~correlated)
+    # No estimate can tell white grain from noise, so blind patches teach the UNet to allow for it.
+    # Were it in most of them, the UNet would leave noise in smooth anatomy too.
+    if_filtered, if_white = torch.where(correlated, 0.5, 0.65), torch.where(blind, 0.42, 0.18)
+    grainy = (level > _LOW) & (dice.uniform() < torch.where(kind < 0.45, if_filtered, if_white))
     grain = grainy * dice.uniform(0.015, 0.05).minimum(level * torch.where(correlated, 0.55, 0.85))
     real, imaginary = _draw_noise(dice, window)
     clean = (clean + grain * real).hypot(grain * imaginary)
-    own_noise = grain.hypot(patches.own_noise * (clean > FOREGROUND))
+    foreground = clean > FOREGROUND
+    own_noise = grain.hypot(patches.own_noise * foreground)
 
     real, imaginary = _draw_noise(dice, torch.where(correlated, window, 1))
     # Where thermal noise is low, pulse and breath add noise in proportion to the signal.
     restless = dice.uniform(0, 0.05) * (dice.chance(0.3) & (level < 0.025) & (level > 0.004))
     sigma = sigma.hypot(restless * clean)
     # Such a sigma would give the clean image away.
-    blind = dice.chance(0.45) | (restless > 0)
-    rician = dice.chance(0.55)
-    noisy = clean + sigma * real
-    noisy = torch.where(rician, noisy.hypot(sigma * imaginary), noisy)
+    blind = blind | (restless > 0)
 
     live = _draw_live(dice, clean)
     bricks = _draw_bricks(dice, clean) if masked else None
     if bricks is not None:
         live = live * bricks.unsqueeze(1)
-    return Batch(clean * live, noisy * live, live, rician.float(), sigma, own_noise, blind, bricks)
+
+    rician = dice.chance(0.47)
+    factor, offset = _draw_sign(dice, ~rician & dice.chance(0.27))
+    clean, own_noise = (clean * factor + offset) * live, own_noise * factor.abs()
+    noisy = clean + sigma * real
+    noisy = torch.where(rician, noisy.hypot(sigma * imaginary), noisy) * live
+    return Batch(clean, noisy, live, foreground, rician.float(), sigma, own_noise, blind, bricks)

@@ -2,6 +2,8 @@
 
 PyTorch's Muon takes matrices one by one, in hundreds of small kernels, and any of its optimisers
 imports the compiler, which can add eight seconds to a start.
+
+A gradient that has overflowed counts as zero.
 """
 
 import math
@@ -41,7 +43,7 @@ class Muon:
     def step(self) -> None:
         for group, average in self.groups:
             gradients = torch.stack([matrix.grad for matrix in group if matrix.grad is not None])
-            average.lerp_(gradients, 1 - _MOMENTUM)
+            average.lerp_(gradients.nan_to_num_(0, 0, 0), 1 - _MOMENTUM)
             update = _orthogonalise(gradients.lerp(average, _MOMENTUM))
             update *= 0.2 * max(update.shape[1:]) ** 0.5
             update = update.add(torch.stack(group), alpha=self.weight_decay) * self.rate
@@ -60,6 +62,7 @@ class Adam:
     @torch.no_grad()
     def step(self) -> None:
         gradient = torch.cat([w.grad.flatten() for w in self.weights if w.grad is not None])
+        gradient.nan_to_num_(0, 0, 0)
         self.steps += 1
         mean = self.mean.lerp_(gradient, 1 - _BETAS[0])
         square = self.square.lerp_(gradient.square(), 1 - _BETAS[1])

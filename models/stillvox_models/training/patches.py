@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stillvox_models.denoiser import Denoiser
+from stillvox_models.layers import half_precision
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice, along
 from stillvox_models.volumes import FOREGROUND
@@ -29,10 +30,10 @@ class Patches:
 @torch.no_grad()
 def _clean(model: Denoiser, cube: Tensor) -> Tensor:
     image = cube[None, None]
-    live, rician = (image > 0).float(), image.new_ones(1, 1, 1, 1, 1)
-    sigma = model.estimate_sigma(image, live, rician)
-    with torch.autocast("cuda", torch.bfloat16, enabled=cube.is_cuda, cache_enabled=False):
-        denoised: Tensor = model(image, live, rician, sigma)
+    live, yes = (image > 0).float(), image.new_ones(1, 1, 1, 1, 1)
+    sigma = model.estimate_sigma(image, live, rician=yes)
+    with half_precision(cube.device):
+        denoised: Tensor = model(image, live, rician=yes, sigma=sigma, estimated=yes)
     return denoised[0, 0].clamp_min(0)
 
 
@@ -65,10 +66,12 @@ class Bank:
             self.centres[slot, :, axis] = cells // len(tissue) ** (2 - axis) % len(tissue) * _CELL
 
     def cut(self, dice: Dice) -> Patches:
-        """Flips and orders the axes at random, since an array may have its slices along any."""
+        """Flips and orders the axes at random. Most keep their slices along z, as files do."""
         count, side, device = dice.count, self.anatomy.side, self.device
         slots = torch.randint(len(self.cubes), (count,), device=device)
-        order = torch.rand(count, 3, device=device).argsort(1)
+        keys = torch.rand(count, 3, device=device)
+        keys[:, 0] *= 0.4
+        order = keys.argsort(1)
         centres = self.centres[slots, torch.randint(_CENTRES, (count,), device=device)]
         centres = centres.gather(1, order) + torch.randint(_CELL, (count, 3), device=device)
         strides = torch.where(order == 0, side**2, torch.where(order == 1, side, 1))

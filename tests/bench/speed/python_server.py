@@ -55,7 +55,8 @@ class PythonServer:
 
         def denoise(image):
             live, rician = (image != 0).float(), (image.min() >= 0).float().view((1,) * 5)
-            result = model(image, live, rician, model.estimate_sigma(image, live, rician))
+            sigma = model.estimate_sigma(image, live, rician)
+            result = model(image, live, rician, sigma, torch.ones_like(rician))
             return torch.where(rician > 0, result.clamp_min(0), result)
 
         self.denoise = torch.no_grad()(compiled(denoise, self.device))
