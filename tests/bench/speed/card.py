@@ -62,5 +62,6 @@ class Card:
         live, kind = torch.ones_like(image), image.new_full((1,) * 5, rician)
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
             level = model.estimate_sigma(image, live, kind) if sigma is None else sigma * live
-            result = model(image, live, kind, level)[0, 0]
+            estimated = torch.full_like(kind, sigma is None)
+        result = model(image, live, kind, level, estimated)[0, 0]
         return (result.clamp_min(0) if rician else result).cpu().numpy()
