@@ -23,7 +23,6 @@ add_subdirectory(attention)
 add_subdirectory(convolution)
 add_subdirectory(group_norm)
 add_subdirectory(sparse_conv)
-add_subdirectory(tile)
 add_subdirectory(volume)
 add_subdirectory(winograd)
 

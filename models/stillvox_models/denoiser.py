@@ -1,4 +1,4 @@
-"""A whole model, and its folder. kernels/tile does the same arithmetic around the UNet."""
+"""A whole model, and its folder. server/models/residual_unet does the same arithmetic."""
 
 import json
 from pathlib import Path

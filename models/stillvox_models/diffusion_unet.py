@@ -1,4 +1,4 @@
-"""The UNet of diffusion models. server/network/diffusion_unet.cc serves the same network."""
+"""The UNet of diffusion models. server/models/imported serves the same network."""
 
 import math
 from typing import Literal, TypedDict

@@ -1,4 +1,4 @@
-"""Reads the noise level off an image. kernels/tile serves the same network.
+"""Reads the noise level off an image. server/models/residual_unet serves the same network.
 
 Learned filters measure the energy in each cell of 4x4x4 voxels. From the ratios between those
 energies a small network tells noise from anatomy, and gives each cell a sigma and a trust in it.

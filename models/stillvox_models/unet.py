@@ -1,4 +1,4 @@
-"""The residual UNet. server/network/unet.cc serves the same network."""
+"""The residual UNet. server/models/unet serves the same network."""
 
 from typing import TypedDict
 

@@ -5,4 +5,4 @@ target_compile_definitions(stillvox_app PRIVATE STILLVOX_VERSION="${PROJECT_VERS
 # This runs once, and CLI11 takes twice as long to compile with the optimiser.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O0)
 
-stillvox_program(stillvox-server SOURCES main.cc LIBRARIES stillvox_app stillvox_network)
+stillvox_program(stillvox-server SOURCES main.cc LIBRARIES stillvox_app stillvox_models)

@@ -6,4 +6,4 @@ stillvox_program(echo_server SOURCES speed/echo_server.cc LIBRARIES stillvox_cli
 add_library(stillvox_bench MODULE speed/library.cc)
 stillvox_configure_target(stillvox_bench)
 target_link_libraries(stillvox_bench PRIVATE
-  stillvox_model_files stillvox_network stillvox_torch stillvox_volume)
+  stillvox_model_files stillvox_models stillvox_torch stillvox_volume)

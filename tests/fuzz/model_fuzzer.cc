@@ -6,8 +6,8 @@
 #include <numeric>
 #include <string_view>
 
-#include "server/network/manifest.h"
-#include "server/network/safetensors.h"
+#include "server/models/files/safetensors.h"
+#include "server/models/manifest.h"
 #include "server/schedule/job_plan.h"
 
 namespace stillvox {

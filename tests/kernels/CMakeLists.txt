@@ -1,6 +1,6 @@
 stillvox_test(group_norm_tiling_test SOURCES group_norm_tiling_test.cc)
 
-stillvox_test(tile_test SOURCES tile_test.cc LIBRARIES stillvox_kernels)
+stillvox_test(tile_test SOURCES tile_test.cc LIBRARIES stillvox_model_kernels)
 if(STILLVOX_CUDA)
   target_compile_definitions(tile_test PRIVATE STILLVOX_WITH_CUDA)
   target_link_libraries(tile_test PRIVATE CUDA::cudart_static)

@@ -1,4 +1,4 @@
-// Runs kernels/tile on either executor, from and to host vectors.
+// Runs the kernels of the residual_unet model on either executor, from and to host vectors.
 #ifndef STILLVOX_TESTS_KERNELS_TILE_HARNESS_H_
 #define STILLVOX_TESTS_KERNELS_TILE_HARNESS_H_
 
@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "kernels/common/cpu_scalar.h"
-#include "kernels/tile/tile.h"
+#include "server/models/residual_unet/kernels/tile.h"
 
 #ifdef STILLVOX_WITH_CUDA
 #include <cuda_runtime_api.h>

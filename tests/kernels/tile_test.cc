@@ -1,5 +1,5 @@
-// The promises of kernels/tile/tile.h. tests/models/test_network.py holds its values to Python's.
-#include "kernels/tile/tile.h"
+// The promises of tile.h. tests/models/test_network.py holds its values to Python's.
+#include "server/models/residual_unet/kernels/tile.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

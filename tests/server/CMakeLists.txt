@@ -3,4 +3,4 @@ stillvox_test(server_core_test SOURCES call_test.cc schedule_test.cc staged_tile
   LIBRARIES stillvox_fake_runtime)
 
 stillvox_test(unet_test SOURCES unet_test.cc
-  LIBRARIES stillvox_network stillvox_model_files stillvox_kernels torch::torch)
+  LIBRARIES stillvox_models stillvox_model_files stillvox_kernels torch::torch)

@@ -1,5 +1,5 @@
 // The fused UNet against the layered one, which tests/models compares with the trained network.
-#include "server/network/unet.h"
+#include "server/models/unet/unet.h"
 
 #include <ATen/Context.h>
 #include <ATen/ScalarOps.h>
@@ -15,7 +15,7 @@
 #include <string>
 
 #include "kernels/common/hopper.h"
-#include "server/network/bricks.h"
+#include "server/models/layers/bricks.h"
 
 namespace stillvox {
 namespace {

@@ -12,8 +12,8 @@
 #include <utility>
 #include <vector>
 
-#include "server/network/diffusion_unet.h"
-#include "server/network/unet.h"
+#include "server/models/imported/diffusion_unet.h"
+#include "server/models/unet/unet.h"
 #include "server/volume/bricks.h"
 #include "server/volume/tile_plan.h"
 

@@ -1,0 +1,1 @@
+stillvox_model_sources(TORCH diffusion_unet.cc imported_model.cc program.cc unpacked_package.cc)

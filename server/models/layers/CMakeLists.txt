@@ -1,0 +1,1 @@
+stillvox_model_sources(TORCH bricks.cc layers.cc)
