@@ -1,5 +1,7 @@
 cmake_minimum_required(VERSION 3.28)
-project(stillvox VERSION 0.1.0 LANGUAGES CXX)
+file(STRINGS VERSION.txt version)
+project(stillvox VERSION ${version} LANGUAGES CXX)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS VERSION.txt)
 
 option(STILLVOX_CUDA "Compile the CUDA kernels" OFF)
 option(STILLVOX_TESTS "Build the tests and benchmarks" ON)

@@ -33,7 +33,7 @@ foreach(target IN LISTS installed)
     [[${search_path}]] [[${environment_libraries}]])")
 endforeach()
 
-install(DIRECTORY client/include/stillvox DESTINATION include)
+install(DIRECTORY client/library/include/stillvox DESTINATION include)
 get_target_property(absl_headers absl::status INTERFACE_INCLUDE_DIRECTORIES)
 install(DIRECTORY "${absl_headers}/absl" DESTINATION lib/stillvox/include)
 install(FILES kernels/common/types.h DESTINATION include/stillvox/kernels/common)
@@ -44,7 +44,8 @@ foreach(operator IN LISTS operators)
   endif()
 endforeach()
 
-write_basic_package_version_file(stillvoxConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+# A project that asks for an earlier release builds against this one.
+write_basic_package_version_file(stillvoxConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/stillvoxConfig.cmake "${PROJECT_BINARY_DIR}/stillvoxConfigVersion.cmake"
   DESTINATION lib/cmake/stillvox)
 

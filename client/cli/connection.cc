@@ -1,6 +1,6 @@
 #include "client/cli/connection.h"
 
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 

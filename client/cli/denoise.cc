@@ -9,8 +9,8 @@
 #include "absl/time/clock.h"
 #include "client/cli/console.h"
 #include "client/cli/report.h"
-#include "client/errors.h"
 #include "client/formats/image.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

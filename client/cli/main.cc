@@ -8,8 +8,9 @@
 #include "absl/strings/numbers.h"
 #include "client/cli/denoise.h"
 #include "client/cli/inquire.h"
-#include "client/connection_flags.h"
-#include "client/stop_on_signal.h"
+#include "client/common/connection_flags.h"
+#include "client/common/stop_on_signal.h"
+#include "proto/version.h"
 
 namespace stillvox::client {
 namespace {
@@ -137,7 +138,7 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
 int Main(int argc, char** argv) {
   CLI::App app("Denoises MRI volumes: NIfTI (.nii, .nii.gz, .hdr/.img) and BART (.cfl).",
                "stillvox");
-  app.set_version_flag("--version", "stillvox " STILLVOX_VERSION);
+  app.set_version_flag("--version", "stillvox " + stillvox::Version());
   app.require_subcommand(0, 1);
   app.get_formatter()->enable_footer_formatting(false);
   app.footer(kExamples);

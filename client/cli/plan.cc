@@ -6,8 +6,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
-#include "client/errors.h"
 #include "client/formats/image.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

@@ -14,7 +14,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/cli/canvas.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

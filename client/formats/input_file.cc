@@ -8,7 +8,7 @@
 #include <array>
 
 #include "absl/strings/match.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

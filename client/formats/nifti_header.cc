@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
-#include "client/errors.h"
 #include "client/formats/bytes.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 

@@ -14,9 +14,9 @@
 #include <random>
 
 #include "absl/strings/match.h"
-#include "client/errors.h"
 #include "client/formats/bytes.h"
 #include "client/formats/descriptor.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

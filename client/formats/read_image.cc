@@ -5,11 +5,11 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "client/buffer_pool.h"
-#include "client/errors.h"
 #include "client/formats/bart_header.h"
 #include "client/formats/image.h"
 #include "client/formats/input_file.h"
+#include "client/library/buffer_pool.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "client/errors.h"
 #include "client/formats/bytes.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

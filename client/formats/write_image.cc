@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "client/errors.h"
 #include "client/formats/bart_header.h"
 #include "client/formats/image.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

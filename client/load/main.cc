@@ -6,11 +6,11 @@
 #include "CLI/CLI.hpp"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "client/connection_flags.h"
+#include "client/common/connection_flags.h"
+#include "client/common/stop_on_signal.h"
 #include "client/load/formats.h"
 #include "client/load/rate_search.h"
 #include "client/load/runner.h"
-#include "client/stop_on_signal.h"
 
 namespace stillvox::load {
 namespace {

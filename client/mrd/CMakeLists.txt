@@ -4,5 +4,6 @@ stillvox_library(stillvox_mrd
   PRIVATE absl::log nlohmann_json::nlohmann_json)
 
 stillvox_program(stillvox-mrd
-  SOURCES main.cc LIBRARIES stillvox_mrd absl::log_globals absl::log_initialize CLI11::CLI11)
+  SOURCES main.cc
+  LIBRARIES stillvox_mrd stillvox_version absl::log_globals absl::log_initialize CLI11::CLI11)
 stillvox_flags_source(main.cc)

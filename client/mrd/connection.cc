@@ -9,7 +9,7 @@
 
 #include "absl/log/log.h"
 #include "absl/time/clock.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 #include "client/mrd/exam.h"
 #include "client/mrd/volume.h"
 

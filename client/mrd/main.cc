@@ -4,11 +4,12 @@
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
-#include "client/connection_flags.h"
-#include "client/errors.h"
+#include "client/common/connection_flags.h"
+#include "client/common/stop_on_signal.h"
+#include "client/library/errors.h"
+#include "client/library/validate.h"
 #include "client/mrd/gateway.h"
-#include "client/stop_on_signal.h"
-#include "client/validate.h"
+#include "proto/version.h"
 
 namespace stillvox::client::mrd {
 namespace {
@@ -45,7 +46,7 @@ absl::Status Run(const std::string& address, Options options, bool allow_plainte
 int Main(int argc, char** argv) {
   CLI::App app("Denoises the images of MRD (ISMRMRD) streams from Gadgetron, FIRE or OpenRecon.",
                "stillvox-mrd");
-  app.set_version_flag("--version", "stillvox-mrd " STILLVOX_VERSION);
+  app.set_version_flag("--version", "stillvox-mrd " + stillvox::Version());
   app.get_formatter()->enable_footer_formatting(false);
   app.footer(kFooter);
   std::string address = "127.0.0.1:9002";

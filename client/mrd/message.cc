@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client::mrd {
 namespace {

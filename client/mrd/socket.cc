@@ -11,7 +11,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client::mrd {
 namespace {

@@ -6,7 +6,7 @@
 #include <tuple>
 
 #include "absl/strings/numbers.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 #include "client/mrd/attributes.h"
 
 namespace stillvox::client::mrd {

@@ -13,6 +13,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "absl/time/time.h"
+#include "proto/version.h"
 
 namespace stillvox {
 namespace {
@@ -181,7 +182,7 @@ std::variant<Settings, int> ParseFlags(int argc, const char* const* argv) {
   settings.memory_budget = AvailableMemory() / 2;
 
   CLI::App app("Denoises 3D MRI for gRPC clients.", "stillvox-server");
-  app.set_version_flag("--version", "stillvox-server " STILLVOX_VERSION);
+  app.set_version_flag("--version", "stillvox-server " + Version());
   AddFlags(app, settings);
   std::string fault;
   try {

@@ -14,6 +14,7 @@
 #include <thread>
 
 #include "absl/status/status_macros.h"
+#include "proto/version.h"
 #include "server/app/flags.h"
 #include "server/app/log.h"
 #include "server/app/server.h"
@@ -85,7 +86,7 @@ void Announce(const Server& server) {
     Log(LogLevel::kInfo, "device", {{"device", device.name}});
   }
   Log(LogLevel::kInfo, "ready",
-      {{"version", STILLVOX_VERSION},
+      {{"version", Version()},
        {"address", address},
        {"memory_budget_bytes", state.memory.capacity}});
   std::printf("listening on %s metrics %s\n", address.c_str(),

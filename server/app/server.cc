@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "proto/version.h"
 #include "server/engine/model_check.h"
 #include "server/rpc/certificates.h"
 
@@ -26,7 +27,7 @@ Server::Server(const Settings& settings, const Clock& clock)
     : settings_(settings),
       address_(settings.listen),
       metrics_address_(settings.metrics_listen),
-      metrics_(Metrics::Create(STILLVOX_VERSION, [this] { return state(); })),
+      metrics_(Metrics::Create(Version(), [this] { return state(); })),
       tokens_(settings.token_file),
       memory_(settings.memory_budget, clock),
       models_(settings.models, settings.default_model),

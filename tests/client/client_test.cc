@@ -9,7 +9,7 @@
 #include <numeric>
 #include <set>
 
-#include "client/chunk_codec.h"
+#include "client/library/chunk_codec.h"
 #include "tests/client/scripted_server.h"
 
 namespace stillvox::client {

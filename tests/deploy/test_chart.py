@@ -117,10 +117,11 @@ def test_each_selector_finds_its_pods():
     assert "replicas" not in release.get("Deployment", target)["spec"]
 
 
-def test_the_chart_keeps_up_with_the_server(bin_dir):
+def test_the_chart_keeps_up_with_the_server(root, bin_dir):
     """It has the server's version, and every flag is either set by it or open to `flags`."""
     program = bin_dir / "stillvox-server"
-    version = run("yq", ".appVersion", CHART / "Chart.yaml").strip()
+    version = (root / "VERSION.txt").read_text().strip()
+    assert run("yq", ".version, .appVersion", CHART / "Chart.yaml").split() == [version, version]
     assert run(program, "--version").split()[1] == version
     schema = json.loads((CHART / "values.schema.json").read_text())
     known = {"help", "version", *schema["properties"]["flags"]["properties"]}

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# client/endpoint.cc gives the reasons.
+# client/library/endpoint.cc gives the reasons.
 _CHANNEL_OPTIONS: dict[str, str | int] = {
     "grpc.lb_policy_name": "round_robin",
     "grpc.enable_retries": 0,

@@ -1,7 +1,7 @@
 // The few bytes of Protobuf that precede a chunk's data. Generated code would copy the data once
 // more in each direction.
-#ifndef STILLVOX_CLIENT_CHUNK_CODEC_H_
-#define STILLVOX_CLIENT_CHUNK_CODEC_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_CHUNK_CODEC_H_
+#define STILLVOX_CLIENT_LIBRARY_CHUNK_CODEC_H_
 
 #include <cstddef>
 #include <cstdint>
@@ -26,4 +26,4 @@ std::optional<ChunkHead> DecodeChunkHead(std::span<const std::string_view> piece
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_CHUNK_CODEC_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_CHUNK_CODEC_H_

@@ -1,6 +1,6 @@
 // Shorthand for making and passing on errors.
-#ifndef STILLVOX_CLIENT_ERRORS_H_
-#define STILLVOX_CLIENT_ERRORS_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_ERRORS_H_
+#define STILLVOX_CLIENT_LIBRARY_ERRORS_H_
 
 #include <string_view>
 
@@ -23,4 +23,4 @@ inline absl::Status About(std::string_view subject, const absl::Status& status) 
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_ERRORS_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_ERRORS_H_

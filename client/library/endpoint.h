@@ -1,5 +1,5 @@
-#ifndef STILLVOX_CLIENT_ENDPOINT_H_
-#define STILLVOX_CLIENT_ENDPOINT_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_ENDPOINT_H_
+#define STILLVOX_CLIENT_LIBRARY_ENDPOINT_H_
 
 #include <memory>
 #include <span>
@@ -9,8 +9,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "client/buffer_pool.h"
-#include "client/retry.h"
+#include "client/library/buffer_pool.h"
+#include "client/library/retry.h"
 #include "stillvox/options.h"
 
 namespace grpc {
@@ -72,4 +72,4 @@ absl::StatusOr<std::string> ReadCredential(std::string_view what, const std::str
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_ENDPOINT_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_ENDPOINT_H_

@@ -1,5 +1,5 @@
-#ifndef STILLVOX_CLIENT_RETRY_H_
-#define STILLVOX_CLIENT_RETRY_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_RETRY_H_
+#define STILLVOX_CLIENT_LIBRARY_RETRY_H_
 
 #include <optional>
 
@@ -39,4 +39,4 @@ class RetryState {
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_RETRY_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_RETRY_H_

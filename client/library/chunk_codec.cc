@@ -1,4 +1,4 @@
-#include "client/chunk_codec.h"
+#include "client/library/chunk_codec.h"
 
 namespace stillvox::client {
 namespace {

@@ -1,11 +1,11 @@
-#include "client/buffer_pool.h"
+#include "client/library/buffer_pool.h"
 
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <iterator>
 
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

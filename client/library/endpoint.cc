@@ -1,4 +1,4 @@
-#include "client/endpoint.h"
+#include "client/library/endpoint.h"
 
 #include <grpcpp/channel.h>
 #include <grpcpp/client_context.h>
@@ -15,8 +15,8 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
-#include "client/errors.h"
-#include "client/validate.h"
+#include "client/library/errors.h"
+#include "client/library/validate.h"
 
 namespace stillvox::client {
 namespace {

@@ -9,12 +9,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
-#include "client/buffer_pool.h"
-#include "client/endpoint.h"
-#include "client/errors.h"
-#include "client/protocol.h"
-#include "client/retry.h"
-#include "client/validate.h"
+#include "client/library/buffer_pool.h"
+#include "client/library/endpoint.h"
+#include "client/library/errors.h"
+#include "client/library/protocol.h"
+#include "client/library/retry.h"
+#include "client/library/validate.h"
 
 namespace stillvox::client {
 namespace {

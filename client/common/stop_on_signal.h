@@ -1,5 +1,5 @@
-#ifndef STILLVOX_CLIENT_STOP_ON_SIGNAL_H_
-#define STILLVOX_CLIENT_STOP_ON_SIGNAL_H_
+#ifndef STILLVOX_CLIENT_COMMON_STOP_ON_SIGNAL_H_
+#define STILLVOX_CLIENT_COMMON_STOP_ON_SIGNAL_H_
 
 #include <csignal>
 #include <cstdlib>
@@ -35,4 +35,4 @@ inline std::stop_token StopOnSignal() {
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_STOP_ON_SIGNAL_H_
+#endif  // STILLVOX_CLIENT_COMMON_STOP_ON_SIGNAL_H_

@@ -1,5 +1,5 @@
-#ifndef STILLVOX_CLIENT_BUFFER_POOL_H_
-#define STILLVOX_CLIENT_BUFFER_POOL_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_BUFFER_POOL_H_
+#define STILLVOX_CLIENT_LIBRARY_BUFFER_POOL_H_
 
 #include <cstddef>
 #include <deque>
@@ -38,4 +38,4 @@ class BufferPool : public std::enable_shared_from_this<BufferPool> {
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_BUFFER_POOL_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_BUFFER_POOL_H_

@@ -1,4 +1,4 @@
-#include "client/protocol.h"
+#include "client/library/protocol.h"
 
 #include <google/protobuf/wrappers.pb.h>
 
@@ -6,8 +6,8 @@
 #include <cstring>
 
 #include "absl/strings/str_join.h"
-#include "client/chunk_codec.h"
-#include "client/errors.h"
+#include "client/library/chunk_codec.h"
+#include "client/library/errors.h"
 #include "proto/checksum.h"
 #include "stillvox/v1/denoise.pb.h"
 

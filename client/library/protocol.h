@@ -1,12 +1,12 @@
 // The service's methods, each as one attempt on one endpoint.
-#ifndef STILLVOX_CLIENT_PROTOCOL_H_
-#define STILLVOX_CLIENT_PROTOCOL_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_PROTOCOL_H_
+#define STILLVOX_CLIENT_LIBRARY_PROTOCOL_H_
 
 #include <functional>
 #include <vector>
 
-#include "client/buffer_pool.h"
-#include "client/endpoint.h"
+#include "client/library/buffer_pool.h"
+#include "client/library/endpoint.h"
 #include "stillvox/job.h"
 
 namespace stillvox::client {
@@ -23,4 +23,4 @@ absl::Status TryCheckHealth(const Endpoint& endpoint, const CallContext& context
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_PROTOCOL_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_PROTOCOL_H_

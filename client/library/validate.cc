@@ -1,9 +1,9 @@
-#include "client/validate.h"
+#include "client/library/validate.h"
 
 #include <functional>
 
 #include "absl/strings/str_cat.h"
-#include "client/errors.h"
+#include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {

@@ -1,5 +1,5 @@
-#ifndef STILLVOX_CLIENT_VALIDATE_H_
-#define STILLVOX_CLIENT_VALIDATE_H_
+#ifndef STILLVOX_CLIENT_LIBRARY_VALIDATE_H_
+#define STILLVOX_CLIENT_LIBRARY_VALIDATE_H_
 
 #include <string_view>
 
@@ -21,4 +21,4 @@ absl::Status Validate(const Job& job);
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_VALIDATE_H_
+#endif  // STILLVOX_CLIENT_LIBRARY_VALIDATE_H_

@@ -1,6 +1,6 @@
 // The flags with which every program here names its server.
-#ifndef STILLVOX_CLIENT_CONNECTION_FLAGS_H_
-#define STILLVOX_CLIENT_CONNECTION_FLAGS_H_
+#ifndef STILLVOX_CLIENT_COMMON_CONNECTION_FLAGS_H_
+#define STILLVOX_CLIENT_COMMON_CONNECTION_FLAGS_H_
 
 #include <string>
 
@@ -39,4 +39,4 @@ void AddConnectionFlags(App& app, Options& options) {
 
 }  // namespace stillvox::client
 
-#endif  // STILLVOX_CLIENT_CONNECTION_FLAGS_H_
+#endif  // STILLVOX_CLIENT_COMMON_CONNECTION_FLAGS_H_

@@ -1,0 +1,7 @@
+#include "proto/version.h"
+
+namespace stillvox {
+
+std::string Version() { return STILLVOX_VERSION; }
+
+}  // namespace stillvox
