@@ -1,14 +1,12 @@
 """A whole model, and its folder. server/models/residual_unet does the same arithmetic."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file, save
-from torch import Tensor, nn
+from torch import Tensor
 
 from stillvox_models.layers import box_mean
+from stillvox_models.model_folder import StoredModel
 from stillvox_models.sigma_estimator import SigmaEstimator
 from stillvox_models.unet import UNet
 
@@ -24,7 +22,7 @@ def _rms(image: Tensor, live: Tensor) -> Tensor:
     return _live_mean(image.square(), live).sqrt().clamp_min(torch.finfo(image.dtype).tiny)
 
 
-class Denoiser(nn.Module):
+class Denoiser(StoredModel):
     """Volumes are float32 (n, 1, z, y, x), with extents that are multiples of 4.
 
     `live` is 0 where the image is zeroed background or padding, and 1 elsewhere. `rician` and
@@ -32,32 +30,9 @@ class Denoiser(nn.Module):
     """
 
     def __init__(self, manifest: dict[str, Any]) -> None:
-        super().__init__()
-        self.manifest = manifest
+        super().__init__(manifest)
         self.sigma_estimator = SigmaEstimator(manifest["sigma_estimator"])
         self.unet = UNet(manifest["unet"])
-
-    @classmethod
-    def load(cls, folder: Path) -> "Denoiser":
-        model = cls(json.loads((folder / "manifest.json").read_text()))
-        model.load_state_dict(load_file(folder / "weights.safetensors"))
-        return model
-
-    def save(self, folder: Path, notes: dict[str, str] | None = None) -> None:
-        """Writes the UNet in float16. A server that is reading the folder sees whole files."""
-        tensors = {
-            name: (value.half() if name.startswith("unet.") else value).cpu().contiguous()
-            for name, value in self.state_dict().items()
-        }
-        files = {
-            "weights.safetensors": save(tensors, notes),
-            "manifest.json": (json.dumps(self.manifest, indent=2) + "\n").encode(),
-        }
-        folder.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            partial = folder / f".{name}.part"
-            partial.write_bytes(content)
-            partial.replace(folder / name)
 
     def estimate_sigma(self, image: Tensor, live: Tensor, rician: Tensor) -> Tensor:
         return self.sigma_and_trust(image, live, rician)[0]

@@ -105,25 +105,49 @@ class Level(nn.Module):
 
 
 class UNet(nn.Module):
-    """Predicts the noise, in units of sigma."""
+    """By default it predicts the noise, in units of sigma.
 
-    def __init__(self, spec: UNetSpec) -> None:
+    With `takes_complex` it has a second stem and two more heads, which only complex images use.
+    """
+
+    def __init__(
+        self,
+        spec: UNetSpec,
+        conditions: int = CONDITIONS,
+        inputs: int = FEATURES,
+        outputs: int = 1,
+        takes_complex: bool = False,
+    ) -> None:
         super().__init__()
         channels = spec["levels"][0]["channels"]
-        self.embed = nn.Linear(CONDITIONS, spec["embedding"])
-        self.stem = Convolution(FEATURES, channels)
+        self.embed = nn.Linear(conditions, spec["embedding"])
+        self.stem = Convolution(inputs, channels)
         self.levels = nn.ModuleList(Level(spec, index) for index in range(len(spec["levels"])))
         self.head_norm = GroupNormSiLU(spec["groups"], channels)
-        self.head = Convolution(channels, 1, gain=0.1)
+        self.head = Convolution(channels, outputs, gain=0.1)
+        if takes_complex:
+            self.complex_stem = Convolution(FEATURES, channels, gain=0.02)
+            self.complex_heads = nn.ModuleList(Convolution(channels, 1, gain=0.1) for _ in range(2))
 
-    def forward(self, features: Tensor, conditions: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        features: Tensor,
+        conditions: Tensor,
+        mask: Tensor | None = None,
+        complex_features: Tensor | None = None,
+    ) -> Tensor:
         """`mask` is boolean (n, z, y, x), in whole bricks. The rest counts as outside the volume.
 
         Every 3x3x3 convolution reads a norm's output, which is zero there.
         """
         with torch.autocast(features.device.type, enabled=False):
             embedding = self.embed(conditions).relu()
+        x = self.stem(features)
+        if complex_features is not None:
+            x = x + self.complex_stem(complex_features)
         finest, *coarser = self.levels
-        x = finest(self.stem(features), embedding, mask, coarser)
-        noise: Tensor = self.head(self.head_norm(x, mask=mask))
-        return noise
+        x = self.head_norm(finest(x, embedding, mask, coarser), mask=mask)
+        result: Tensor = self.head(x)
+        if complex_features is None:
+            return result
+        return torch.cat([result, *(head(x) for head in self.complex_heads)], 1)
