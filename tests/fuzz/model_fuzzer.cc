@@ -34,8 +34,11 @@ void CheckLevels(const Spec& unet) {
 }
 
 void CheckManifest(const Manifest& manifest) {
-  if (manifest.architecture == Architecture::kResidualUNet) CheckLevels(manifest.unet);
-  if (manifest.architecture == Architecture::kDiffusionUNet) CheckLevels(manifest.diffusion_unet);
+  std::visit(
+      [](const auto& kind) {
+        if constexpr (requires { kind.unet; }) CheckLevels(kind.unet);
+      },
+      manifest.kind);
   const TileRule& rule = manifest.info.tiling;
   if (!CheckTileRule(rule).ok()) return;
   const Signature& signature = manifest.info.signature;

@@ -1,1 +1,1 @@
-stillvox_model_sources(PARSERS safetensors.cc)
+stillvox_model_sources(PARSERS field.cc safetensors.cc)

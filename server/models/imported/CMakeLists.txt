@@ -1,1 +1,3 @@
-stillvox_model_sources(TORCH diffusion_unet.cc imported_model.cc program.cc unpacked_package.cc)
+stillvox_model_sources(
+  PARSERS kinds.cc
+  TORCH diffusion_unet.cc imported_model.cc program.cc unpacked_package.cc)

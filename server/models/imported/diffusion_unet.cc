@@ -21,7 +21,7 @@
 // Activations here are (1, z, y, x, c), and contiguous. No pass is spent on adding a bias: what a
 // layer's result still lacks is its offset, a float32 (c) that is worked out at load and that the
 // next norm adds as it reads.
-namespace stillvox {
+namespace stillvox::imported {
 namespace {
 
 // What every layer is built from.
@@ -348,15 +348,14 @@ class DiffusionUNet {
 
 }  // namespace
 
-Network NewDiffusionUNet(StoredTensors tensors, const Manifest& manifest, at::Device device) {
-  Weights weights(std::move(tensors), device);
-  const DiffusionUNetSpec& spec = manifest.diffusion_unet;
+Network NewDiffusionUNet(const DiffusionUNetSpec& spec, const ModelSource& model) {
+  Weights weights(model.tensors, model.device);
   const Source source{weights, spec, spec.float32 ? at::kFloat : weights.compute_type()};
-  const auto unet = std::make_shared<const DiffusionUNet>(source, manifest.info.signature, device);
+  const auto unet = std::make_shared<const DiffusionUNet>(source, model.info.signature, model.device);
   weights.CheckAllTaken();
   return [unet](const std::vector<at::Tensor>& inputs) {
     return std::vector{(*unet)(inputs[0], inputs[1])};
   };
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::imported

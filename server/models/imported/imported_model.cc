@@ -9,7 +9,10 @@
 #include <cmath>
 #include <vector>
 
-namespace stillvox {
+#include "server/models/imported/diffusion_unet.h"
+#include "server/models/imported/program.h"
+
+namespace stillvox::imported {
 namespace {
 
 using Condition = Convention::Condition;
@@ -26,7 +29,7 @@ at::Tensor View(std::span<const float> values, const Extent& extent, at::Device 
 
 // A network takes one sigma for a tile.
 float MeanSigma(const TileTask& task, at::Device device) {
-  if (task.sigma_map.empty()) return task.sigma;
+  if (task.sigma_map.empty()) return task.given_sigma();
   return View(task.sigma_map, task.extent, device).mean(at::kDouble).item<float>();
 }
 
@@ -72,6 +75,20 @@ Mixture MixtureFor(Prediction prediction, double sigma) {
 }
 
 }  // namespace
+
+std::unique_ptr<Replica> DiffusionUNetKind::Load(const ModelSource& source) const {
+  return std::make_unique<ImportedModel>(NewDiffusionUNet(unet, source), convention, source);
+}
+
+std::unique_ptr<Replica> TorchScriptKind::Load(const ModelSource& source) const {
+  return std::make_unique<ImportedModel>(LoadTorchScript(source.weights_path, source.device),
+                                         convention, source);
+}
+
+std::unique_ptr<Replica> AotInductorKind::Load(const ModelSource& source) const {
+  return std::make_unique<ImportedModel>(LoadAotInductor(source.weights_path, source.device),
+                                         convention, source);
+}
 
 Extent ImportedModel::Padded(const Extent& extent) const {
   if (tiling_.is_fixed()) return tiling_.fixed;
@@ -147,4 +164,4 @@ void ImportedModel::Run(std::span<TileTask> tasks) const {
   }
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::imported

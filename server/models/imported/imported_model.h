@@ -4,26 +4,25 @@
 #include <span>
 #include <utility>
 
-#include "server/engine/backend.h"
+#include "server/models/replica.h"
 #include "server/models/imported/network.h"
-#include "server/models/manifest.h"
+#include "server/models/imported/kinds.h"
 
-namespace stillvox {
+namespace stillvox::imported {
 
 // Takes tiles to the axes, units and extents that a network was trained on, and its answers back.
 // The network sees one tile at a time, because nothing says that it treats the items of a batch
 // alike. Errors are torch's exceptions.
-class ImportedModel {
+class ImportedModel : public Replica {
  public:
-  ImportedModel(Network network, const Manifest& manifest, at::Device device)
+  ImportedModel(Network network, Convention convention, const ModelSource& source)
       : network_(std::move(network)),
-        signature_(manifest.info.signature),
-        tiling_(manifest.info.tiling),
-        convention_(manifest.convention),
-        device_(device) {}
+        signature_(source.info.signature),
+        tiling_(source.info.tiling),
+        convention_(std::move(convention)),
+        device_(source.device) {}
 
-  // As Backend::Run, on the current stream.
-  void Run(std::span<TileTask> tasks) const;
+  void Run(std::span<TileTask> tasks) const override;
 
  private:
   Extent Padded(const Extent& extent) const;
@@ -38,6 +37,6 @@ class ImportedModel {
   at::Device device_;
 };
 
-}  // namespace stillvox
+}  // namespace stillvox::imported
 
 #endif  // STILLVOX_SERVER_MODELS_IMPORTED_IMPORTED_MODEL_H_

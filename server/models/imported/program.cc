@@ -16,7 +16,7 @@
 
 #include "server/models/imported/unpacked_package.h"
 
-namespace stillvox {
+namespace stillvox::imported {
 namespace {
 
 using torch::inductor::AOTIModelPackageLoader;
@@ -112,4 +112,4 @@ Network LoadAotInductor(const std::filesystem::path& path, at::Device device) {
   };
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::imported

@@ -6,7 +6,7 @@
 
 #include "server/models/imported/network.h"
 
-namespace stillvox {
+namespace stillvox::imported {
 
 // The `forward` of a module that torch.jit.save wrote.
 Network LoadTorchScript(const std::filesystem::path& path, at::Device device);
@@ -15,6 +15,6 @@ Network LoadTorchScript(const std::filesystem::path& path, at::Device device);
 // at a time may load.
 Network LoadAotInductor(const std::filesystem::path& path, at::Device device);
 
-}  // namespace stillvox
+}  // namespace stillvox::imported
 
 #endif  // STILLVOX_SERVER_MODELS_IMPORTED_PROGRAM_H_

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-namespace stillvox {
+namespace stillvox::imported {
 namespace {
 
 namespace fs = std::filesystem;
@@ -48,4 +48,4 @@ void RemoveUnpackedPackages() {
   for (const fs::path& folder : FindFolders()) RemoveAllButKernels(folder);
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::imported

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "server/engine/backend.h"
+#include "server/volume/extent.h"
 
 namespace stillvox {
 

@@ -9,7 +9,7 @@
 
 #include "kernels/torch/tensor_view.h"
 
-namespace stillvox {
+namespace stillvox::residual_unet {
 namespace {
 
 using kernels::CeilDiv;
@@ -17,8 +17,6 @@ using kernels::TileBatch;
 using kernels::TileSummary;
 
 static_assert(TileBatch::kBrick == kBrick && TileBatch::kCell == SigmaEstimatorSpec::kCell);
-static_assert(TileBatch::kFeatures == UNet::kFeatures &&
-              TileBatch::kConditions == UNet::kConditions);
 
 // How many of a tile's bricks are live.
 enum class Live { kAll, kSome, kNone };
@@ -48,9 +46,9 @@ kernels::TileExtent ForKernels(const Extent& extent) {
 kernels::Tile ForKernels(const TileTask& task) {
   return {.image = task.image.data(),
           .sigma_map = task.sigma_map.empty() ? nullptr : task.sigma_map.data(),
-          .sigma = task.sigma,
-          .rician = task.rician,
-          .raw = task.raw,
+          .sigma = task.given_sigma(),
+          .rician = task.noise_model == NoiseModel::kRician,
+          .raw = task.job->spec.raw,
           .applied_sigma = task.applied_sigma.empty() ? nullptr : task.applied_sigma.data()};
 }
 
@@ -73,15 +71,19 @@ std::vector<uint8_t> GatherBricks(std::span<TileTask* const> tasks, const Extent
 
 }  // namespace
 
-Denoiser::Denoiser(StoredTensors tensors, const Manifest& manifest, at::Device device)
-    : Denoiser(Weights(std::move(tensors), device), manifest, device) {}
+std::unique_ptr<Replica> Kind::Load(const ModelSource& source) const {
+  return std::make_unique<Denoiser>(*this, source);
+}
 
-Denoiser::Denoiser(Weights&& weights, const Manifest& manifest, at::Device device)
-    : device_(device),
+Denoiser::Denoiser(const Kind& kind, const ModelSource& source)
+    : Denoiser(Weights(source.tensors, source.device), kind, source.info.tiling) {}
+
+Denoiser::Denoiser(Weights&& weights, const Kind& kind, const TileRule& tiling)
+    : device_(weights.device()),
       compute_type_(weights.compute_type()),
-      tiling_(manifest.info.tiling),
-      estimator_(weights, manifest.sigma_estimator),
-      unet_(weights, manifest.unet) {
+      tiling_(tiling),
+      estimator_(weights, kind.sigma_estimator),
+      unet_(weights, kind.unet) {
   weights.CheckAllTaken();
 }
 
@@ -102,9 +104,9 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
 
   const at::TensorOptions options(device_);
   const at::Tensor features =
-      at::empty({count, UNet::kFeatures, padded.z, padded.y, padded.x},
+      at::empty({count, TileBatch::kFeatures, padded.z, padded.y, padded.x},
                 options.dtype(compute_type_), at::MemoryFormat::ChannelsLast3d);
-  const at::Tensor conditions = at::empty({count, UNet::kConditions}, options.dtype(at::kFloat));
+  const at::Tensor conditions = at::empty({count, TileBatch::kConditions}, options.dtype(at::kFloat));
   const kernels::Executor executor = ops::ExecutorOf(features);
   const at::Tensor workspace =
       at::empty(kernels::TileWorkspaceBytes(batch, executor), options.dtype(at::kByte));
@@ -117,7 +119,7 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
   const auto is_blank = [](const TileSummary& summary) { return summary.live_voxels == 0; };
   const bool blank = live == Live::kNone ||
                      (!executor.cuda && std::all_of(summaries, summaries + count, is_blank));
-  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions, bricks).contiguous();
+  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions, bricks).head.contiguous();
   ops::ThrowIfFailed(
       kernels::FinishTiles(batch, blank ? nullptr : noise.const_data_ptr(), executor));
 }
@@ -151,4 +153,4 @@ void Denoiser::Run(std::span<TileTask> tasks) const {
   }
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::residual_unet

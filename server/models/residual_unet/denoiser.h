@@ -5,26 +5,26 @@
 
 #include <span>
 
-#include "server/engine/backend.h"
-#include "server/models/manifest.h"
+#include "server/models/replica.h"
+#include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/kernels/tile.h"
 #include "server/models/residual_unet/sigma_estimator.h"
 #include "server/models/unet/unet.h"
 
-namespace stillvox {
+namespace stillvox::residual_unet {
 
 // One model on one device, from tiles in the image's units to denoised ones. Each tile is
 // normalised by its own intensities, so it needs nothing from the rest of its volume.
 // kernels/tile.h beside it does everything around the UNet. Errors are torch's exceptions.
-class Denoiser {
+class Denoiser : public Replica {
  public:
-  Denoiser(StoredTensors tensors, const Manifest& manifest, at::Device device);
+  Denoiser(const Kind& kind, const ModelSource& source);
 
-  // As Backend::Run, on the current stream. The host never touches a tile's voxels on a GPU.
-  void Run(std::span<TileTask> tasks) const;
+  // The host never touches a tile's voxels on a GPU.
+  void Run(std::span<TileTask> tasks) const override;
 
  private:
-  Denoiser(Weights&& weights, const Manifest& manifest, at::Device device);
+  Denoiser(Weights&& weights, const Kind& kind, const TileRule& tiling);
 
   // Queues the work on tiles that have one extent and one kind of mask.
   void RunGroup(std::span<TileTask* const> tasks, kernels::TileSummary* summaries) const;
@@ -36,6 +36,6 @@ class Denoiser {
   UNet unet_;
 };
 
-}  // namespace stillvox
+}  // namespace stillvox::residual_unet
 
 #endif  // STILLVOX_SERVER_MODELS_RESIDUAL_UNET_DENOISER_H_

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace stillvox {
+namespace stillvox::residual_unet {
 
 SigmaEstimator::SigmaEstimator(Weights& weights, const SigmaEstimatorSpec& spec)
     : shape_{static_cast<int>(spec.filters), static_cast<int>(spec.channels),
@@ -32,4 +32,4 @@ SigmaEstimator::SigmaEstimator(Weights& weights, const SigmaEstimatorSpec& spec)
                 .to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true);
 }
 
-}  // namespace stillvox
+}  // namespace stillvox::residual_unet

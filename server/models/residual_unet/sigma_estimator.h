@@ -4,10 +4,10 @@
 #include <ATen/core/Tensor.h>
 
 #include "server/models/layers/layers.h"
-#include "server/models/manifest.h"
+#include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/kernels/estimator.h"
 
-namespace stillvox {
+namespace stillvox::residual_unet {
 
 // Keeps the weights of the network that reads the noise level off a tile, for estimator.h to run.
 class SigmaEstimator {
@@ -21,6 +21,6 @@ class SigmaEstimator {
   at::Tensor packed_;
 };
 
-}  // namespace stillvox
+}  // namespace stillvox::residual_unet
 
 #endif  // STILLVOX_SERVER_MODELS_RESIDUAL_UNET_SIGMA_ESTIMATOR_H_

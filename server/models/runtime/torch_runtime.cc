@@ -15,11 +15,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "server/models/files/safetensors.h"
-#include "server/models/imported/diffusion_unet.h"
-#include "server/models/imported/imported_model.h"
-#include "server/models/imported/program.h"
 #include "server/models/manifest.h"
-#include "server/models/residual_unet/denoiser.h"
+#include "server/models/replica.h"
 #include "server/models/runtime/devices.h"
 #include "server/models/runtime/working_memory.h"
 
@@ -72,9 +69,8 @@ absl::StatusOr<std::string> ReadFile(const fs::path& path, uintmax_t most) {
 }
 
 // A manifest names no file, so it can point at nothing outside its folder.
-const char* WeightsFile(Architecture architecture) {
-  if (architecture == Architecture::kTorchScript) return "model.pt";
-  return architecture == Architecture::kAotInductor ? "model.pt2" : "weights.safetensors";
+std::string_view WeightsFile(const ModelKind& kind) {
+  return std::visit([]<typename Kind>(const Kind&) { return Kind::kWeightsFile; }, kind);
 }
 
 absl::Status CheckCrc32(std::string_view bytes, const Manifest& manifest) {
@@ -86,35 +82,12 @@ absl::Status CheckCrc32(std::string_view bytes, const Manifest& manifest) {
                                           "; the file is damaged or belongs to another model"));
 }
 
-// A model on one device: as Backend::Run, on the current stream, with torch's exceptions.
-using Replica = std::function<void(std::span<TileTask>)>;
-
-// Reads a program from `path`, and any other network from `tensors`.
-Replica NewReplica(const Manifest& manifest, const fs::path& path, const StoredTensors& tensors,
-                   c10::Device device) {
-  Network network;
-  switch (manifest.architecture) {
-    case Architecture::kResidualUNet:
-      return std::bind_front(&Denoiser::Run, std::make_shared<Denoiser>(tensors, manifest, device));
-    case Architecture::kDiffusionUNet:
-      network = NewDiffusionUNet(tensors, manifest, device);
-      break;
-    case Architecture::kTorchScript:
-      network = LoadTorchScript(path, device);
-      break;
-    case Architecture::kAotInductor:
-      network = LoadAotInductor(path, device);
-      break;
-  }
-  return std::bind_front(&ImportedModel::Run, ImportedModel(std::move(network), manifest, device));
-}
-
 struct TorchModel : Model {
   const ModelInfo& info() const override { return manifest.info; }
 
   Manifest manifest;
   // One for each device of the runtime.
-  std::vector<Replica> replicas;
+  std::vector<std::unique_ptr<Replica>> replicas;
 };
 
 class TorchBackend : public Backend {
@@ -141,9 +114,18 @@ class TorchBackend : public Backend {
     return OnStream([&] { memory_.Reserve(stream_.device(), [&] { Compute(model, tiles); }); });
   }
 
+  absl::Status Conclude(const Model& model, const FirstPass& pass) override {
+    return OnStream([&] { memory_.Use([&] { ReplicaOf(model).Conclude(pass); }); });
+  }
+
  private:
+  const Replica& ReplicaOf(const Model& model) const {
+    return *dynamic_cast<const TorchModel&>(model).replicas.at(index_);
+  }
+
   void Compute(const Model& model, std::span<TileTask> tiles) const {
-    dynamic_cast<const TorchModel&>(model).replicas.at(index_)(tiles);
+    if (tiles.front().pass == Pass::kFirst) return ReplicaOf(model).Measure(tiles);
+    ReplicaOf(model).Run(tiles);
   }
 
   absl::Status OnStream(const std::function<void()>& work) const {
@@ -177,7 +159,7 @@ class TorchRuntime : public Runtime {
     const absl::StatusOr<Manifest> manifest = text.ok() ? ParseManifest(*text) : text.status();
     if (!manifest.ok()) return InFile(manifest_path, manifest.status());
 
-    const fs::path weights_path = folder / WeightsFile(manifest->architecture);
+    const fs::path weights_path = folder / WeightsFile(manifest->kind);
     const absl::StatusOr<std::string> bytes = ReadFile(weights_path, uintmax_t{16} << 30);
     if (!bytes.ok()) return InFile(weights_path, bytes.status());
     const absl::StatusOr<StoredTensors> tensors =
@@ -190,7 +172,9 @@ class TorchRuntime : public Runtime {
     model->manifest = *manifest;
     status = Guarded([&] {
       for (const c10::Device device : devices_) {
-        model->replicas.push_back(NewReplica(*manifest, weights_path, *tensors, device));
+        const ModelSource source{manifest->info, weights_path, *tensors, device};
+        model->replicas.push_back(
+            std::visit([&](const auto& kind) { return kind.Load(source); }, manifest->kind));
       }
     });
     if (!status.ok()) return InFile(weights_path, status);

@@ -1,1 +1,1 @@
-stillvox_model_sources(TORCH fused_unet.cc layered_unet.cc unet.cc)
+stillvox_model_sources(PARSERS spec.cc TORCH fused_unet.cc layered_unet.cc unet.cc)

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 #include <array>
-#include <memory>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,145 +22,110 @@
 namespace stillvox {
 namespace {
 
-using Kind = kernels::ConvolutionKind;
+using Op = UNetLayer::Op;
 
 constexpr std::array<int, 3> kWidths = {32, 64, 128};
 constexpr int kFinestShift = 3;
 static_assert(1 << kFinestShift == kBrick);
 
-// A convolution, and the norm before it if it has one.
-struct Layer {
+struct NormWeights {
+  at::Tensor weight;
+  at::Tensor bias;
+};
+
+// A layer's weights. An attention has only `bias`.
+struct LayerWeights {
   kernels::ConvolutionShape shape;
   at::Tensor weight;
   at::Tensor bias;
-  at::Tensor norm_weight;
-  at::Tensor norm_bias;
+  NormWeights norm;
   // Where its scale and shift start among an item's.
   std::optional<int64_t> modulation;
 };
 
-struct Attention {
-  int64_t heads;
-  Layer qkv;
-  at::Tensor bias;
-  Layer out;
-};
-
-struct Block {
-  Layer first;
-  Layer second;
-  std::optional<Attention> attention;
-};
-
-// Every level but the last has a way to the next and back.
-struct Level {
-  std::vector<Block> encoder;
-  Layer down;
-  Layer up;
-  std::vector<Block> decoder;
-};
-
 struct Parameters {
   UNetSpec spec;
+  std::vector<UNetLayer> layers;
+  std::vector<LayerWeights> weights;
   // In the form of Conditioning::Layer. The second has every block's outputs side by side.
   at::Tensor embed;
   at::Tensor modulate;
-  Layer stem;
-  std::vector<Level> levels;
-  Layer head;
-  // The Moments that one item needs in all layers together, at most.
+  // The Moments that one item needs in all layers together.
   int64_t moments = 0;
 };
 
-class Reader {
- public:
-  Reader(Weights& weights, const UNetSpec& spec) : weights_(weights), read_{.spec = spec} {}
+// Whether a norm may read the layer's result.
+bool KeepsMoments(const UNetLayer& layer) {
+  return layer.op != Op::kAttention && layer.to >= kBranchSlot &&
+         std::ranges::count(kWidths, layer.out) > 0;
+}
 
-  Parameters Read() && {
-    const UNetSpec& spec = read_.spec;
-    read_.embed = ReadLinear("unet.embed", UNet::kConditions, spec.embedding);
-    read_.stem = ReadLayer("unet.stem", {Kind::kCube, UNet::kFeatures, kWidths[0]});
-    for (size_t index = 0; index < spec.levels.size(); ++index) {
-      const std::string name = "unet.levels." + std::to_string(index);
-      const int width = kWidths.at(index);
-      Level& level = read_.levels.emplace_back();
-      level.encoder = ReadBlocks(name + ".encoder.", spec.levels[index]);
-      if (index + 1 == spec.levels.size()) break;
-      level.down = ReadLayer(name + ".down", {Kind::kDown, width, 2 * width});
-      level.up = ReadLayer(name + ".up", {Kind::kUp, 2 * width, width});
-      level.decoder = ReadBlocks(name + ".decoder.", spec.levels[index]);
+at::Tensor ReadLinear(Weights& weights, const std::string& name, int64_t in, int64_t out) {
+  return at::cat({weights.Take(name + ".weight", {out, in}).t(),
+                  weights.Take(name + ".bias", {out}).unsqueeze(0)})
+      .contiguous();
+}
+
+LayerWeights ReadConvolution(Weights& weights, const UNetLayer& layer) {
+  using Kind = kernels::ConvolutionKind;
+  const Kind kind = layer.op == Op::kConv3   ? Kind::kCube
+                    : layer.op == Op::kConv1 ? Kind::kPoint
+                    : layer.op == Op::kDown  ? Kind::kDown
+                                             : Kind::kUp;
+  const kernels::ConvolutionShape shape = {kind, static_cast<int>(layer.in), static_cast<int>(layer.out)};
+  const int64_t rows = kernels::convolution::RowsOf(shape);
+  const at::Tensor weight = weights.Take(layer.name + ".weight", {rows, kernels::convolution::ColumnsOf(shape)}, at::kHalf);
+  LayerWeights read = {shape, ops::PackConvolutionWeight(shape, weight)};
+  if (layer.op == Op::kConv1 || layer.op == Op::kUp) read.bias = weights.Take(layer.name + ".bias", rows);
+  return read;
+}
+
+Parameters ReadParameters(Weights& weights, const UNetSpec& spec) {
+  Parameters read = {.spec = spec, .layers = ListLayers(spec)};
+  read.embed = ReadLinear(weights, spec.prefix + "embed", spec.conditions, spec.embedding);
+  std::map<std::string, NormWeights> norms;
+  std::vector<at::Tensor> modulations;
+  int64_t modulation_count = 0;
+  for (const UNetLayer& layer : read.layers) {
+    if (layer.op == Op::kAttention) {
+      const int64_t offsets = 2 * spec.window - 1;
+      read.weights.push_back({.bias = weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets})});
+      continue;
     }
-    read_.head = ReadLayer("unet.head", {Kind::kCube, kWidths[0], 1}, "unet.head_norm");
-    read_.modulate = at::cat(modulations_, 1);
-    return std::move(read_);
-  }
-
- private:
-  at::Tensor ReadLinear(const std::string& name, int64_t in, int64_t out) {
-    return at::cat({weights_.Take(name + ".weight", {out, in}).t(),
-                    weights_.Take(name + ".bias", {out}).unsqueeze(0)})
-        .contiguous();
-  }
-
-  Layer ReadLayer(const std::string& name, kernels::ConvolutionShape shape,
-                  const std::string& norm = "") {
-    const int64_t rows = kernels::convolution::RowsOf(shape);
-    const at::Tensor weight =
-        weights_.Take(name + ".weight", {rows, kernels::convolution::ColumnsOf(shape)}, at::kHalf);
-    Layer layer = {shape, ops::PackConvolutionWeight(shape, weight)};
-    if (shape.kind == Kind::kPoint || shape.kind == Kind::kUp) {
-      layer.bias = weights_.Take(name + ".bias", rows);
+    LayerWeights& own = read.weights.emplace_back(ReadConvolution(weights, layer));
+    if (!layer.norm.empty()) {
+      NormWeights& norm = norms[layer.norm];
+      if (!norm.weight.defined()) {
+        norm = {weights.Take(layer.norm + ".weight", layer.in), weights.Take(layer.norm + ".bias", layer.in)};
+      }
+      own.norm = norm;
     }
-    if (!norm.empty()) {
-      layer.norm_weight = weights_.Take(norm + ".weight", shape.in);
-      layer.norm_bias = weights_.Take(norm + ".bias", shape.in);
+    if (!layer.modulation.empty()) {
+      own.modulation = modulation_count;
+      modulations.push_back(ReadLinear(weights, layer.modulation, spec.embedding, 2 * layer.in));
+      modulation_count += 2 * layer.in;
     }
-    read_.moments += shape.out / 4;
-    return layer;
+    if (KeepsMoments(layer)) read.moments += layer.out / 4;
   }
+  read.modulate = at::cat(modulations, 1);
+  return read;
+}
 
-  std::vector<Block> ReadBlocks(const std::string& prefix, const UNetLevel& level) {
-    const auto width = static_cast<int>(level.channels);
-    std::vector<Block> blocks(level.blocks);
-    for (int index = 0; Block& block : blocks) {
-      const std::string name = prefix + std::to_string(index++);
-      block.first = ReadLayer(name + ".conv1", {Kind::kCube, width, width}, name + ".norm1");
-      block.second = ReadLayer(name + ".conv2", {Kind::kCube, width, width}, name + ".norm2");
-      block.second.modulation = modulation_count_;
-      modulations_.push_back(
-          ReadLinear(name + ".modulation", read_.spec.embedding, 2 * level.channels));
-      modulation_count_ += 2 * level.channels;
-      if (level.heads == 0) continue;
-      const std::string inner = name + ".attention";
-      const int64_t offsets = 2 * read_.spec.window - 1;
-      block.attention = {
-          .heads = level.heads,
-          .qkv = ReadLayer(inner + ".qkv", {Kind::kPoint, width, 3 * width}, inner + ".norm"),
-          .bias = weights_.Take(inner + ".bias", {level.heads, offsets, offsets, offsets}),
-          .out = ReadLayer(inner + ".out", {Kind::kPoint, width, width})};
-    }
-    return blocks;
-  }
-
-  Weights& weights_;
-  Parameters read_;
-  std::vector<at::Tensor> modulations_;
-  int64_t modulation_count_ = 0;
-};
+at::Tensor ChannelsLastHalf(const at::Tensor& x) { return x.movedim(1, -1).to(at::kHalf).contiguous(); }
 
 // One batch on its way through the network.
-class Pass {
+class BatchRun {
  public:
-  Pass(const Parameters& parameters, const at::Tensor& features, std::span<const uint8_t> bricks)
+  BatchRun(const Parameters& parameters, const at::Tensor& features, std::span<const uint8_t> bricks)
       : parameters_(parameters),
-        features_(features.movedim(1, -1).to(at::kHalf).contiguous()),
+        features_(ChannelsLastHalf(features)),
         items_(static_cast<int>(features.size(0))),
         executor_(ops::ExecutorOf(features)),
         moments_(at::zeros(items_ * parameters.moments * int64_t{sizeof(kernels::Moments)},
                            features.options().dtype(at::kByte))),
         next_moments_(static_cast<kernels::Moments*>(moments_.mutable_data_ptr())) {
     const at::Tensor uploaded = UploadBricks(bricks, features);
-    for (int level = 0; level < std::ssize(parameters.levels); ++level) {
+    for (int level = 0; level < std::ssize(parameters.spec.levels); ++level) {
       Grid& grid = grids_.emplace_back();
       for (int a = 0; a < 3; ++a) grid.extent[a] = static_cast<int>(features.size(2 + a) >> level);
       if (bricks.empty()) continue;
@@ -171,10 +136,24 @@ class Pass {
     }
   }
 
-  at::Tensor Run(const at::Tensor& conditions) {
+  UNet::Result Run(const at::Tensor& conditions, const at::Tensor& complex_features) {
     Condition(conditions.contiguous());
-    const Activation x = RunLevel(0, Apply(parameters_.stem, 0, {features_}));
-    return Apply(parameters_.head, 0, x).values.squeeze(-1).unsqueeze(1);
+    const bool complex = complex_features.defined();
+    std::vector<Activation> slots(kLevelSlots + grids_.size());
+    slots[kFeaturesSlot] = {features_};
+    if (complex) slots[kComplexFeaturesSlot] = {ChannelsLastHalf(complex_features)};
+    RunLayers(parameters_.layers, complex, slots,
+              [&](size_t index, const Activation& x, const Activation& onto) {
+                const UNetLayer& layer = parameters_.layers[index];
+                const LayerWeights& weights = parameters_.weights[index];
+                return layer.op == Op::kAttention ? Attend(layer, weights.bias, x.values)
+                                                  : Convolve(layer, weights, x, onto.values);
+              });
+    const auto result = [&](int slot) {
+      const at::Tensor& y = slots[slot].values;
+      return y.defined() ? y.movedim(-1, 1) : y;
+    };
+    return {result(kHeadSlot), {result(kComplexHeadSlots), result(kComplexHeadSlots + 1)}};
   }
 
  private:
@@ -203,47 +182,46 @@ class Pass {
         executor_));
   }
 
-  // `level` is the coarser of the layer's two. The result is added to `onto`, if that is defined.
-  Activation Apply(const Layer& layer, size_t level, const Activation& x,
-                   const at::Tensor& onto = {}) {
-    const Grid& grid = grids_[level];
+  // The result is added to `onto`, if that is defined.
+  Activation Convolve(const UNetLayer& layer, const LayerWeights& weights, const Activation& x,
+                      const at::Tensor& onto) {
+    const Grid& grid = grids_[layer.level];
     const auto [depth, height, width] = grid.extent;
     const at::Tensor y = onto.defined()
                              ? onto
-                             : features_.new_empty({items_, depth, height, width, layer.shape.out});
+                             : features_.new_empty({items_, depth, height, width, layer.out});
     kernels::ConvolutionProblem problem = {
-        .shape = layer.shape,
+        .shape = weights.shape,
         .items = items_,
         .extent = grid.extent,
         .mask = grid.mask.view,
         .x = x.values.const_data_ptr(),
-        .weight = layer.weight.const_data_ptr(),
-        .bias = layer.bias.defined() ? layer.bias.const_data_ptr<float>() : nullptr,
+        .weight = weights.weight.const_data_ptr(),
+        .bias = weights.bias.defined() ? weights.bias.const_data_ptr<float>() : nullptr,
         .residual = onto.defined() ? onto.const_data_ptr() : nullptr,
         .y = y.mutable_data_ptr()};
-    if (layer.norm_weight.defined()) {
+    if (weights.norm.weight.defined()) {
       problem.norm = {.moments = x.moments,
                       .groups = static_cast<int>(parameters_.spec.groups),
-                      .weight = layer.norm_weight.const_data_ptr<float>(),
-                      .bias = layer.norm_bias.const_data_ptr<float>()};
+                      .weight = weights.norm.weight.const_data_ptr<float>(),
+                      .bias = weights.norm.bias.const_data_ptr<float>()};
     }
-    if (layer.modulation) {
-      problem.norm.modulation = modulation_.const_data_ptr<float>() + *layer.modulation;
+    if (weights.modulation) {
+      problem.norm.modulation = modulation_.const_data_ptr<float>() + *weights.modulation;
       problem.norm.modulation_stride = modulation_.size(1);
     }
-    if (std::ranges::count(kWidths, layer.shape.out) > 0) {
+    if (KeepsMoments(layer)) {
       problem.moments = next_moments_;
-      next_moments_ += int64_t{items_} * layer.shape.out / 4;
+      next_moments_ += int64_t{items_} * layer.out / 4;
     }
     ops::ThrowIfFailed(kernels::Convolve(problem, executor_));
     return {y, problem.moments};
   }
 
-  at::Tensor Attend(const Attention& attention, size_t level, const Activation& x) {
-    const at::Tensor qkv = Apply(attention.qkv, level, x).values;
-    at::Tensor mixed = x.values.new_empty(x.values.sizes());
-    const int64_t width = mixed.size(-1);
-    const int64_t head_size = width / attention.heads;
+  Activation Attend(const UNetLayer& layer, const at::Tensor& bias, const at::Tensor& qkv) {
+    const int64_t width = layer.out;
+    const at::Tensor mixed = qkv.new_empty({items_, qkv.size(1), qkv.size(2), qkv.size(3), width});
+    const int64_t head_size = width / layer.heads;
     const auto heads_of = [&]<typename Void>(Void* start, const at::Tensor& tensor) {
       return kernels::HeadArray<Void*>{start,
                                        tensor.stride(0),
@@ -255,11 +233,11 @@ class Pass {
                       qkv);
     };
     const int64_t window = parameters_.spec.window;
-    const at::Tensor& live = grids_[level].voxels;
+    const at::Tensor& live = grids_[layer.level].voxels;
     ops::ThrowIfFailed(kernels::AttentionForward(
         {.type = kernels::DataType::kFloat16,
          .batch = items_,
-         .heads = attention.heads,
+         .heads = layer.heads,
          .extent = {mixed.size(1), mixed.size(2), mixed.size(3)},
          .head_size = head_size,
          .window = {window, window, window},
@@ -268,28 +246,11 @@ class Pass {
         {.q = part(0),
          .k = part(1),
          .v = part(2),
-         .bias = attention.bias.const_data_ptr(),
+         .bias = bias.const_data_ptr(),
          .key_mask = live.defined() ? static_cast<const uint8_t*>(live.const_data_ptr()) : nullptr,
          .skip_dead_queries = live.defined()},
         {.out = heads_of(mixed.mutable_data_ptr(), mixed)}, executor_));
-    return mixed;
-  }
-
-  Activation RunBlocks(const std::vector<Block>& blocks, size_t level, Activation x) {
-    for (const Block& block : blocks) {
-      x = Apply(block.second, level, Apply(block.first, level, x), x.values);
-      if (!block.attention) continue;
-      x = Apply(block.attention->out, level, {Attend(*block.attention, level, x)}, x.values);
-    }
-    return x;
-  }
-
-  Activation RunLevel(size_t index, Activation x) {
-    const Level& level = parameters_.levels[index];
-    x = RunBlocks(level.encoder, index, std::move(x));
-    if (index + 1 == parameters_.levels.size()) return x;
-    x = Apply(level.up, index + 1, RunLevel(index + 1, Apply(level.down, index + 1, x)), x.values);
-    return RunBlocks(level.decoder, index, std::move(x));
+    return {mixed};
   }
 
   const Parameters& parameters_;
@@ -305,18 +266,18 @@ class Pass {
 }  // namespace
 
 bool UNet::CanFuse(const UNetSpec& spec) {
-  return spec.levels.size() <= kWidths.size() && spec.levels[0].heads == 0 &&
+  return spec.levels.size() <= kWidths.size() && spec.levels[0].heads == 0 && (spec.stem_inputs == 4 || spec.stem_inputs == 32) && (spec.head_outputs == 1 || spec.head_outputs == 32) &&
          kWidths[0] / 4 % spec.groups == 0 &&
          std::ranges::equal(spec.levels, std::span(kWidths).first(spec.levels.size()), {},
                             &UNetLevel::channels);
 }
 
 UNet UNet::Fused(Weights& weights, const UNetSpec& spec) {
-  return UNet([parameters = Reader(weights, spec).Read()](const at::Tensor& features,
-                                                          const at::Tensor& conditions,
-                                                          std::span<const uint8_t> bricks) {
-    return Pass(parameters, features, bricks).Run(conditions);
-  });
+  return {spec, [parameters = ReadParameters(weights, spec)](
+                    const at::Tensor& features, const at::Tensor& conditions,
+                    std::span<const uint8_t> bricks, const at::Tensor& complex_features) {
+            return BatchRun(parameters, features, bricks).Run(conditions, complex_features);
+          }};
 }
 
 }  // namespace stillvox

@@ -1,10 +1,11 @@
 // The UNet a layer at a time, on any device and at any width.
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
-
 #include "kernels/torch/attention.h"
 #include "server/models/layers/bricks.h"
 #include "server/models/unet/unet.h"
@@ -12,153 +13,125 @@
 namespace stillvox {
 namespace {
 
+using Op = UNetLayer::Op;
+
 class LayeredUNet {
  public:
   LayeredUNet(Weights& weights, const UNetSpec& spec);
 
-  at::Tensor Run(const at::Tensor& features, const at::Tensor& conditions,
-                 std::span<const uint8_t> bricks) const;
+  UNet::Result Run(const at::Tensor& features, const at::Tensor& conditions,
+                   std::span<const uint8_t> bricks, const at::Tensor& complex_features) const;
 
  private:
-  struct Attention {
-    at::Tensor operator()(const at::Tensor& x, const at::Tensor& mask) const;
-
-    int64_t heads;
-    int64_t window;
-    Norm norm;
-    Linear qkv;
-    at::Tensor bias;
-    Linear out;
+  // A layer's weights. It has one of the last three.
+  struct Parameters {
+    std::optional<Norm> norm;
+    std::optional<Linear> modulation;
+    std::optional<Convolution> convolution;
+    std::optional<Linear> linear;
+    at::Tensor attention_bias;
   };
 
-  struct Block {
-    Block(Weights& weights, const std::string& name, const UNetSpec& spec, const UNetLevel& level);
-    at::Tensor operator()(const at::Tensor& x, const at::Tensor& embedding,
-                          const at::Tensor& mask) const;
+  at::Tensor Apply(size_t index, at::Tensor x, const at::Tensor& onto, const at::Tensor& embedding,
+                   const at::Tensor& mask) const;
 
-    Norm norm1;
-    Convolution conv1;
-    Linear modulation;
-    Norm norm2;
-    Convolution conv2;
-    std::optional<Attention> attention;
-  };
-
-  // Every level but the last has a way to the next and back.
-  struct Level {
-    std::vector<Block> encoder;
-    std::optional<Convolution> down;
-    std::optional<Linear> up;
-    std::vector<Block> decoder;
-  };
-
-  at::Tensor RunLevel(size_t index, at::Tensor x, const at::Tensor& embedding,
-                      const at::Tensor& bricks) const;
-
-  Linear embed_;
-  Convolution stem_;
-  std::vector<Level> levels_;
-  Norm head_norm_;
-  Convolution head_;
+  const UNetSpec spec_;
+  const std::vector<UNetLayer> layers_;
+  const Linear embed_;
+  std::vector<Parameters> parameters_;
 };
 
-LayeredUNet::Block::Block(Weights& weights, const std::string& name, const UNetSpec& spec,
-                          const UNetLevel& level)
-    : norm1(weights, name + ".norm1", level.channels, spec.groups, /*silu=*/true),
-      conv1(weights, name + ".conv1", {level.channels, level.channels}, weights.compute_type()),
-      modulation(weights, name + ".modulation", spec.embedding, 2 * level.channels, at::kFloat),
-      norm2(weights, name + ".norm2", level.channels, spec.groups, /*silu=*/true),
-      conv2(weights, name + ".conv2", {level.channels, level.channels}, weights.compute_type()) {
-  if (level.heads == 0) return;
-  const std::string prefix = name + ".attention";
-  const int64_t channels = level.channels;
-  const int64_t offsets = 2 * spec.window - 1;
-  attention = Attention{
-      .heads = level.heads,
-      .window = spec.window,
-      .norm = Norm(weights, prefix + ".norm", channels, spec.groups, /*silu=*/false),
-      .qkv = Linear(weights, prefix + ".qkv", channels, 3 * channels, weights.compute_type()),
-      .bias = weights.Take(prefix + ".bias", {level.heads, offsets, offsets, offsets}),
-      .out = Linear(weights, prefix + ".out", channels, channels, weights.compute_type())};
-}
-
-at::Tensor LayeredUNet::Attention::operator()(const at::Tensor& x, const at::Tensor& mask) const {
-  // From (n, z, y, x, 3, heads, d) to three views of (n, heads, z, y, x, d).
-  const at::Tensor packed = qkv(norm(x, {}, mask).movedim(1, -1))
-                                .unflatten(-1, {3, heads, -1})
-                                .permute({4, 0, 5, 1, 2, 3, 6});
-  const at::Tensor mixed =
-      ops::NeighborhoodAttention3d(packed[0], packed[1], packed[2], window, bias, "cut", 1, mask);
-  return out(mixed.movedim(1, -2).flatten(-2)).movedim(-1, 1);
-}
-
-at::Tensor LayeredUNet::Block::operator()(const at::Tensor& x, const at::Tensor& embedding,
-                                          const at::Tensor& mask) const {
-  at::Tensor y = conv1(norm1(x, {}, mask));
-  y = norm2(y, modulation(embedding), mask);
-  y = conv2(y).add_(x);
-  if (attention) y.add_((*attention)(y, mask));
-  return y;
-}
-
 LayeredUNet::LayeredUNet(Weights& weights, const UNetSpec& spec)
-    : embed_(weights, "unet.embed", UNet::kConditions, spec.embedding, at::kFloat),
-      stem_(weights, "unet.stem", {UNet::kFeatures, spec.levels[0].channels},
-            weights.compute_type()),
-      head_norm_(weights, "unet.head_norm", spec.levels[0].channels, spec.groups, /*silu=*/true),
-      head_(weights, "unet.head", {spec.levels[0].channels, 1}, weights.compute_type()) {
-  for (size_t index = 0; index < spec.levels.size(); ++index) {
-    const std::string name = "unet.levels." + std::to_string(index);
-    const UNetLevel& shape = spec.levels[index];
-    const auto read_blocks = [&](const std::string& prefix, std::vector<Block>& blocks) {
-      for (int64_t i = 0; i < shape.blocks; ++i) {
-        blocks.emplace_back(weights, prefix + std::to_string(i), spec, shape);
-      }
-    };
-    Level& level = levels_.emplace_back();
-    read_blocks(name + ".encoder.", level.encoder);
-    if (index + 1 == spec.levels.size()) break;
-    const int64_t coarse = spec.levels[index + 1].channels;
-    level.down = Convolution(weights, name + ".down",
-                             {.in = shape.channels, .out = coarse, .kernel = 2, .stride = 2},
-                             weights.compute_type());
-    level.up = Linear(weights, name + ".up", coarse, 8 * shape.channels, weights.compute_type());
-    read_blocks(name + ".decoder.", level.decoder);
+    : spec_(spec),
+      layers_(ListLayers(spec)),
+      embed_(weights, spec.prefix + "embed", spec.conditions, spec.embedding, at::kFloat) {
+  const at::ScalarType type = weights.compute_type();
+  const int64_t offsets = 2 * spec.window - 1;
+  std::map<std::string, Norm> norms;
+  for (const UNetLayer& layer : layers_) {
+    Parameters& own = parameters_.emplace_back();
+    if (!layer.norm.empty()) {
+      const bool silu = layer.op == Op::kConv3;
+      own.norm = norms.try_emplace(layer.norm, weights, layer.norm, layer.in, spec.groups, silu).first->second;
+    }
+    if (!layer.modulation.empty()) {
+      own.modulation = Linear(weights, layer.modulation, spec.embedding, 2 * layer.in, at::kFloat);
+    }
+    switch (layer.op) {
+      case Op::kConv3:
+        own.convolution = Convolution(weights, layer.name, {layer.in, layer.out}, type);
+        break;
+      case Op::kDown:
+        own.convolution = Convolution(weights, layer.name, {.in = layer.in, .out = layer.out, .kernel = 2, .stride = 2}, type);
+        break;
+      case Op::kConv1:
+        own.linear = Linear(weights, layer.name, layer.in, layer.out, type);
+        break;
+      case Op::kUp:
+        own.linear = Linear(weights, layer.name, layer.in, 8 * layer.out, type);
+        break;
+      case Op::kAttention:
+        own.attention_bias = weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets});
+        break;
+    }
   }
 }
 
-at::Tensor LayeredUNet::RunLevel(size_t index, at::Tensor x, const at::Tensor& embedding,
-                                 const at::Tensor& bricks) const {
-  const Level& level = levels_[index];
-  const at::Tensor mask = VoxelMask(bricks, index, x.sizes().slice(2));
-  for (const Block& block : level.encoder) x = block(x, embedding, mask);
-  if (!level.down) return x;
-  {
-    // Each coarse voxel gives the channels of its 2x2x2 fine ones, which are added to the skip.
-    const at::Tensor cells =
-        (*level.up)(RunLevel(index + 1, (*level.down)(x), embedding, bricks).movedim(1, -1));
-    const at::IntArrayRef size = cells.sizes();
-    x.movedim(1, -1)
-        .view({size[0], size[1], 2, size[2], 2, size[3], 2, -1})
-        .add_(cells.unflatten(-1, {2, 2, 2, -1}).permute({0, 1, 4, 2, 5, 3, 6, 7}));
+at::Tensor LayeredUNet::Apply(size_t index, at::Tensor x, const at::Tensor& onto,
+                              const at::Tensor& embedding, const at::Tensor& mask) const {
+  const UNetLayer& layer = layers_[index];
+  const Parameters& own = parameters_[index];
+  if (own.norm) x = (*own.norm)(x, own.modulation ? (*own.modulation)(embedding) : at::Tensor(), mask);
+  if (own.convolution) {
+    x = (*own.convolution)(x);
+    return layer.adds ? x.add_(onto) : x;
   }
-  for (const Block& block : level.decoder) x = block(x, embedding, mask);
-  return x;
+  x = x.movedim(1, -1);
+  if (!own.linear) {
+    // From (n, z, y, x, 3, heads, d) to three views of (n, heads, z, y, x, d).
+    x = x.unflatten(-1, {3, layer.heads, -1}).permute({4, 0, 5, 1, 2, 3, 6});
+    x = ops::NeighborhoodAttention3d(x[0], x[1], x[2], spec_.window, own.attention_bias, "cut", 1, mask);
+    return x.movedim(1, -2).flatten(-2).movedim(-1, 1);
+  }
+  x = (*own.linear)(x);
+  if (layer.op == Op::kConv1) return layer.adds ? onto.add_(x.movedim(-1, 1)) : x.movedim(-1, 1);
+  // Each coarse voxel gives the channels of its 2x2x2 fine ones, which are added to the skip.
+  const at::IntArrayRef size = x.sizes();
+  onto.movedim(1, -1)
+      .view({size[0], size[1], 2, size[2], 2, size[3], 2, -1})
+      .add_(x.unflatten(-1, {2, 2, 2, -1}).permute({0, 1, 4, 2, 5, 3, 6, 7}));
+  return onto;
 }
 
-at::Tensor LayeredUNet::Run(const at::Tensor& features, const at::Tensor& conditions,
-                            std::span<const uint8_t> bricks) const {
+UNet::Result LayeredUNet::Run(const at::Tensor& features, const at::Tensor& conditions,
+                              std::span<const uint8_t> bricks,
+                              const at::Tensor& complex_features) const {
   // A ReLU is exact. SiLU on the CPU rounds the last elements of a batch in another way.
   const at::Tensor embedding = embed_(conditions).relu_();
   const at::Tensor grid = UploadBricks(bricks, features);
-  const at::Tensor x = RunLevel(0, stem_(features), embedding, grid);
-  return head_(head_norm_(x, {}, VoxelMask(grid, 0, x.sizes().slice(2)))).contiguous();
+  std::vector<at::Tensor> masks(spec_.levels.size());
+  for (int level = 0; level < std::ssize(masks); ++level) {
+    masks[level] = VoxelMask(grid, level, {features.size(2) >> level, features.size(3) >> level, features.size(4) >> level});
+  }
+
+  std::vector<at::Tensor> slots(kLevelSlots + spec_.levels.size());
+  slots[kFeaturesSlot] = features;
+  slots[kComplexFeaturesSlot] = complex_features;
+  RunLayers(layers_, complex_features.defined(), slots,
+            [&](size_t index, at::Tensor x, const at::Tensor& onto) {
+              return Apply(index, std::move(x), onto, embedding, masks[layers_[index].level]);
+            });
+  const auto result = [&](int slot) {
+    const at::Tensor& y = slots[slot];
+    return y.defined() ? y.contiguous(at::MemoryFormat::ChannelsLast3d) : y;
+  };
+  return {result(kHeadSlot), {result(kComplexHeadSlots), result(kComplexHeadSlots + 1)}};
 }
 
 }  // namespace
 
 UNet UNet::Layered(Weights& weights, const UNetSpec& spec) {
-  return UNet(std::bind_front(&LayeredUNet::Run, std::make_shared<LayeredUNet>(weights, spec)));
+  return {spec, std::bind_front(&LayeredUNet::Run, std::make_shared<LayeredUNet>(weights, spec))};
 }
 
 }  // namespace stillvox

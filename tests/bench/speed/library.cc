@@ -13,12 +13,15 @@
 #include <vector>
 
 #include "server/models/imported/diffusion_unet.h"
+#include "server/models/manifest.h"
 #include "server/models/unet/unet.h"
 #include "server/volume/bricks.h"
 #include "server/volume/tile_plan.h"
 
 namespace stillvox {
 namespace {
+
+using imported::Network;
 
 template <typename T>
 T Checked(absl::StatusOr<T> result) {
@@ -43,14 +46,14 @@ std::vector<Network>& Loaded() {
 }
 
 // Its inputs are the features, the conditions and, optionally, the bricks as bytes on the host.
-Network NewUNet(StoredTensors tensors, const Manifest& manifest, at::Device device) {
-  Weights weights(std::move(tensors), device);
-  const auto unet = std::make_shared<const UNet>(weights, manifest.unet);
+Network NewUNet(const UNetSpec& spec, const ModelSource& source) {
+  Weights weights(source.tensors, source.device);
+  const auto unet = std::make_shared<const UNet>(weights, spec);
   return [unet](const std::vector<at::Tensor>& inputs) {
     std::span<const uint8_t> bricks;
     if (inputs.size() > 2)
       bricks = std::span(inputs[2].const_data_ptr<uint8_t>(), inputs[2].numel());
-    return std::vector{(*unet)(inputs.at(0), inputs.at(1), bricks)};
+    return std::vector{(*unet)(inputs.at(0), inputs.at(1), bricks).head};
   };
 }
 
@@ -58,10 +61,13 @@ Network NewUNet(StoredTensors tensors, const Manifest& manifest, at::Device devi
 int64_t Load(const std::string& folder, at::Device device) {
   const c10::InferenceMode inference;
   const Manifest manifest = ReadManifest(folder);
-  const std::string bytes = ReadFile(folder + "/weights.safetensors");
-  const auto make =
-      manifest.architecture == Architecture::kDiffusionUNet ? NewDiffusionUNet : NewUNet;
-  Loaded().push_back(make(Checked(ParseSafetensors(bytes)), manifest, device));
+  const std::filesystem::path path = folder + "/weights.safetensors";
+  const std::string bytes = ReadFile(path);
+  const StoredTensors tensors = Checked(ParseSafetensors(bytes));
+  const ModelSource source{manifest.info, path, tensors, device};
+  const auto* diffusion = std::get_if<imported::DiffusionUNetKind>(&manifest.kind);
+  Loaded().push_back(diffusion != nullptr ? NewDiffusionUNet(diffusion->unet, source)
+                               : NewUNet(std::get<residual_unet::Kind>(manifest.kind).unet, source));
   return std::ssize(Loaded()) - 1;
 }
 
