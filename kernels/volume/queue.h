@@ -32,6 +32,15 @@ struct Cut {
   float* values = nullptr;
 };
 
+// Sets the values outside a mask to NaN, so that FillHoles does not read them.
+struct Exclude {
+  Box box;
+  float* values = nullptr;
+  // An array of `mask_box`, which holds `box`, that is not 0 inside.
+  const uint8_t* mask = nullptr;
+  Box mask_box;
+};
+
 //               inside the mask                          outside it   where the input is not finite
 //   kDenoised   input + strength * (value - input)       the input    the input
 //   kResidual   the input minus kDenoised
@@ -88,6 +97,7 @@ class Queue {
   virtual void Copy(void* to, const Box& to_box, const void* from, const Box& from_box,
                     int64_t voxel_bytes) = 0;
   virtual void Run(const Cut& cut) = 0;
+  virtual void Run(const Exclude& exclude) = 0;
   virtual void Run(const Finish& finish) = 0;
   // Makes every value finite. NaN and infinite voxels near finite ones take the mean of their
   // neighbours. Those deeper inside a hole become zero, which a network treats as background, so

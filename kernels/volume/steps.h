@@ -19,6 +19,11 @@ STILLVOX_HOST_DEVICE bool Step(const Cut& cut, const Extent& at, int64_t index) 
   return true;
 }
 
+STILLVOX_HOST_DEVICE bool Step(const Exclude& exclude, const Extent& at, int64_t index) {
+  if (exclude.mask[exclude.mask_box.IndexOf(at)] == 0) exclude.values[index] = NAN;
+  return true;
+}
+
 // One layer of FillHoles. It writes to another array than it reads, so the fill has no direction.
 struct FillLayer {
   Box box;

@@ -4,7 +4,6 @@
 
 #include "absl/status/status_macros.h"
 #include "proto/version.h"
-#include "server/engine/model_check.h"
 #include "server/rpc/certificates.h"
 
 namespace stillvox {
@@ -29,11 +28,9 @@ Server::Server(const Settings& settings, const Clock& clock)
       metrics_address_(settings.metrics_listen),
       metrics_(Metrics::Create(Version(), [this] { return state(); })),
       tokens_(settings.token_file),
-      memory_(settings.memory_budget, clock),
-      models_(settings.models, settings.default_model),
-      engine_(settings.engine, clock, *this),
-      calls_({engine_, memory_, models_, *this, clock, NewRpcExecutor(), settings.stall},
-             settings.max_calls) {}
+      core_({settings.models, settings.default_model, settings.engine, settings.memory_budget,
+             settings.max_calls, settings.stall},
+            clock, NewRpcExecutor(), *this) {}
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const Settings& settings,
                                                        const Clock& clock) {
@@ -44,8 +41,7 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const Settings& settings,
   if (!settings.tls_cert.empty()) {
     ABSL_ASSIGN_OR_RETURN(options.certificates, CertificatesOf(settings));
   }
-  ABSL_ASSIGN_OR_RETURN(
-      server->rpc_, RpcServer::Listen(options, server->calls_, server->models_, server->tokens_));
+  ABSL_ASSIGN_OR_RETURN(server->rpc_, RpcServer::Listen(options, server->core_, server->tokens_));
   server->address_.port = server->rpc_->port();
   if (std::optional<Address>& address = server->metrics_address_) {
     ABSL_ASSIGN_OR_RETURN(address->port, server->metrics_->Listen(address->ToString()));
@@ -56,26 +52,21 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const Settings& settings,
 Server::~Server() { Close(); }
 
 absl::Status Server::Load(Runtime& runtime, Runtime* reference) {
-  runtime_ = &runtime;
   reference_ = reference;
-  ABSL_RETURN_IF_ERROR(engine_.Start(runtime));
+  ABSL_RETURN_IF_ERROR(core_.Start(runtime));
   const ModelStore::Changes changes = RefreshModels(true);
   if (!changes.errors.empty()) return changes.errors.front();
   if (settings_.default_model != Settings().default_model) {
-    ABSL_RETURN_IF_ERROR(models_.Find(settings_.default_model, 0).status()).SetPrepend()
+    ABSL_RETURN_IF_ERROR(core_.models().Find(settings_.default_model, 0).status()).SetPrepend()
         << "--default-model is wrong: ";
   }
-  calls_.Serve();
+  core_.calls().Serve();
   PublishReadiness();
   return absl::OkStatus();
 }
 
 ModelStore::Changes Server::RefreshModels(bool retry) {
-  ModelStore::Changes changes = models_.Refresh(
-      [this](const std::filesystem::path& folder) {
-        return LoadCheckedModel(folder, *runtime_, reference_, engine_);
-      },
-      retry);
+  ModelStore::Changes changes = core_.RefreshModels(retry, reference_);
   LogModels("model_dropped", changes.dropped);
   LogModels("model_loaded", changes.loaded);
   model_load_failures_ += std::ssize(changes.errors);
@@ -101,39 +92,38 @@ void Server::Reload(bool retry) {
 }
 
 absl::Status Server::Tick() {
-  calls_.CheckStalls();
-  memory_.Trim();
-  absl::Status health = engine_.CheckHealth();
-  if (!health.ok()) Drain();
+  absl::Status health = core_.Tick();
+  if (!health.ok()) PublishReadiness();
   return health;
 }
 
 void Server::Drain() {
-  calls_.Drain();
+  core_.calls().Drain();
   PublishReadiness();
 }
 
 void Server::PublishReadiness() {
   const std::lock_guard lock(rpc_mutex_);
-  if (rpc_ != nullptr) rpc_->SetReady(calls_.phase() == CallRegistry::Phase::kServing);
+  if (rpc_ != nullptr) rpc_->SetReady(core_.calls().phase() == CallRegistry::Phase::kServing);
 }
 
 void Server::Close() {
   Drain();
-  calls_.FailAll(absl::UnavailableError("the server stopped before the job ended; try again"));
+  core_.calls().FailAll(
+      absl::UnavailableError("the server stopped before the job ended; try again"));
   metrics_->StopListening();
   const std::lock_guard lock(rpc_mutex_);
   rpc_.reset();
 }
 
 ServerState Server::state() const {
-  ServerState state{.ready = calls_.phase() == CallRegistry::Phase::kServing,
-                    .open_calls = calls_.open_calls(),
-                    .backlog = engine_.Backlog(),
-                    .engine = engine_.stats(),
-                    .memory = memory_.stats(),
+  ServerState state{.ready = core_.calls().phase() == CallRegistry::Phase::kServing,
+                    .open_calls = core_.calls().open_calls(),
+                    .backlog = core_.engine().Backlog(),
+                    .engine = core_.engine().stats(),
+                    .memory = core_.memory().stats(),
                     .model_load_failures = model_load_failures_};
-  for (const auto& model : models_.List()) state.models.push_back(model->info());
+  for (const auto& model : core_.models().List()) state.models.push_back(model->info());
   return state;
 }
 

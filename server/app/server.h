@@ -9,7 +9,7 @@
 
 #include "absl/status/statusor.h"
 #include "server/app/settings.h"
-#include "server/engine/call_registry.h"
+#include "server/engine/core.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/rpc_server.h"
 
@@ -59,17 +59,13 @@ class Server : private Observer {
   const Settings settings_;
   Address address_;
   std::optional<Address> metrics_address_;
-  Runtime* runtime_ = nullptr;
   Runtime* reference_ = nullptr;
   absl::Status last_secrets_status_;
   std::atomic<int64_t> model_load_failures_ = 0;
 
   const std::unique_ptr<Metrics> metrics_;
   Tokens tokens_;
-  JobMemory memory_;
-  ModelStore models_;
-  Engine engine_;
-  CallRegistry calls_;
+  Core core_;
   std::mutex rpc_mutex_;
   std::unique_ptr<RpcServer> rpc_;
 };

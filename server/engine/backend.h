@@ -12,7 +12,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/volume/queue.h"
-#include "server/schedule/signature.h"
+#include "server/schedule/job_plan.h"
 #include "server/volume/extent.h"
 
 namespace stillvox {
@@ -36,36 +36,71 @@ class Model {
   virtual const ModelInfo& info() const = 0;
 };
 
-// One real-valued tile. Each span is empty or has extent.voxels() values for each of its channels,
-// one channel after another, and lies on the device, in the staging memory of the Backend that runs
-// it. All but `maps` have the model's input channels and are in the image's own units.
+// One tile, or one part of a complex tile. Its spans of floats are empty or hold
+// [frames, channels, z, y, x], and lie on the device, in the staging memory of the Backend that
+// runs it. All but `maps` have the model's input channels and are in the image's own units.
 struct TileTask {
+  // The job's settings are job->spec.
+  const JobPlan* job = nullptr;
+  Pass pass = Pass::kMain;
+  // The tile's number in its job, and its stack.
+  int64_t index = 0;
+  int64_t stack = 0;
+  // Where the task lies in the volume: the tile's box, unless a mask has cropped it.
+  Extent origin;
   Extent extent;
+  int64_t frames = 1;
+  // 2 for a complex tile if the model takes those: `image` then has the real parts, and then the
+  // imaginary ones. Otherwise `part` is 1 if the image is the imaginary part of a tile.
+  int parts = 1;
+  int part = 0;
+
   // Finite. The backend replaces it with the denoised tile, unless the model returns maps.
   std::span<float> image;
-  // The noise level is `sigma_map` if that is not empty, else `sigma` if that is positive.
+  // The noise level is `sigma_map` if that is not empty, else given_sigma() if that is positive.
   // Otherwise the backend estimates it, or the model has no use for it.
   std::span<const float> sigma_map;
-  float sigma = 0;
-  bool rician = false;
-  // Exact zeros are ordinary values instead of background.
-  bool raw = false;
+  // If it is unspecified, the backend chooses, and sets it.
+  NoiseModel noise_model = NoiseModel::kUnspecified;
+  // If the job has a mask and the model takes it: [z, y, x] on the device, not 0 inside. The image
+  // outside it is finite but means nothing.
+  std::span<const uint8_t> mask;
   // If not empty, a byte in host memory for each brick of the tile, x fastest. A backend may treat
   // the bricks that have 0 as outside the volume; its results there are finite but mean nothing.
   std::span<const uint8_t> bricks;
   // If not empty, receives the sigma that was applied to each voxel. It may alias `sigma_map`.
   std::span<float> applied_sigma;
-  // The intensity of bright tissue in the tile's stack, for a model that needs it. Positive.
+  // The intensity of bright tissue in the stack's first frame, for a model that needs it. Positive.
   double intensity_scale = 1;
   // Receives the channels of all of the model's maps, if it has any. It may alias `image`.
   std::span<float> maps;
 
+  // In host memory, and aligned to 64 bytes. In the first pass the backend writes nothing but
+  // `findings`, which starts as zeros and is shared by the tile's parts. In the main pass
+  // `conclusion` is what Conclude wrote.
+  std::span<std::byte> findings;
+  std::span<const std::byte> conclusion;
+
+  float given_sigma() const { return static_cast<float>(job->spec.sigma.value_or(0)); }
   std::span<float> result() const { return maps.empty() ? image : maps; }
 
   // Set by the backend: the mean applied sigma over the voxels that are not zeroed background,
   // and their number.
   float mean_sigma = 0;
   int64_t live_voxels = 0;
+};
+
+// A job's first pass, in host memory.
+struct FirstPass {
+  // Those of a tile that a mask kept from running are zeros.
+  std::span<std::byte> FindingsOf(int64_t tile) const {
+    const int64_t bytes = std::ssize(findings) / job.tiles();
+    return findings.subspan(tile * bytes, bytes);
+  }
+
+  const JobPlan& job;
+  std::span<std::byte> findings;
+  std::span<std::byte> conclusion;
 };
 
 // One stream of work on one device. Only one thread may use it at a time.
@@ -78,11 +113,15 @@ class Backend {
   // Moves voxels in and out of that memory, in one order with Run.
   virtual kernels::volume::Queue& queue() = 0;
 
-  // Denoises the tiles, which may differ in extent, for the queue's later steps. A tile's bits
-  // depend on that tile and the model alone. After an error every span that the backend writes is
-  // undefined. RESOURCE_EXHAUSTED means that the device ran out of memory, and UNAVAILABLE that it
-  // is lost for the life of the process.
+  // Computes one or more tiles of one pass, which may differ in extent, for the queue's later
+  // steps. A tile's bits depend on its task and the model alone. After an error every span that the
+  // backend writes is undefined. RESOURCE_EXHAUSTED means that the device ran out of memory, and
+  // UNAVAILABLE that it is lost for the life of the process.
   virtual absl::Status Run(const Model& model, std::span<TileTask> tiles) = 0;
+
+  // Between a job's two passes: writes the conclusion, which starts as zeros, from the findings.
+  // Errors are as those of Run.
+  virtual absl::Status Conclude(const Model& model, const FirstPass& pass) = 0;
 
   // As Run. Afterwards every backend of the runtime holds the working memory that these tiles took,
   // so that no batch that needs less allocates any. The others wait meanwhile.

@@ -150,7 +150,7 @@ void Call::OnChunk(Input input, std::span<const std::span<const std::byte>> piec
     if (!status.ok() || settled_) return status;
     stall_.Moved(bytes);
     if (!was_complete) report_.times.receive = services_.clock() - active->accepted;
-    services_.engine.Offer(*active->job, upload.ready_tiles(), upload.noise_model());
+    services_.engine.Offer(*active->job, upload.ready_tiles(), upload.noise());
     return absl::OkStatus();
   });
 }
@@ -291,12 +291,13 @@ Summary Call::Summarize(const JobProgress& progress) {
   report_.times.queue = progress.queue;
   report_.times.compute = progress.compute;
   report_.times.total = services_.clock() - active->accepted;
+  const NoiseModel noise = active->upload.noise().model;
   return {active->download.checksums(),
           report_.model,
           report_.model_version,
           active->download.MeanSigma(),
           active->job->data().plan().estimates_sigma(),
-          active->upload.noise_model(),
+          noise == NoiseModel::kUnspecified ? active->download.ChosenNoiseModel() : noise,
           active->job->data().non_finite_voxels(),
           report_.times};
 }

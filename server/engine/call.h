@@ -33,8 +33,8 @@ struct CallServices {
   StallRule stall;
 };
 
-// One Denoise stream from its first message to its status: the protocol without gRPC. Thread-safe.
-// Each Transport::Read is answered by one of OnHeader to OnEndOfInput.
+// One Denoise stream from its first message to its status: the protocol, whatever carries it.
+// Thread-safe. Each Transport::Read is answered by one of OnHeader to OnEndOfInput.
 class Call : public std::enable_shared_from_this<Call> {
  public:
   // `on_end` is called just before Transport::Close; `services` lasts until then.

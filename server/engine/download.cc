@@ -58,4 +58,10 @@ double Download::MeanSigma() const {
   return voxels == 0 ? 0 : sum / voxels;
 }
 
+NoiseModel Download::ChosenNoiseModel() const {
+  const std::span<const TileNoise> tiles = data_.array<const TileNoise>(plan_.tile_noise);
+  return std::ranges::any_of(tiles, &TileNoise::gaussian) ? NoiseModel::kGaussian
+                                                          : NoiseModel::kRician;
+}
+
 }  // namespace stillvox

@@ -30,9 +30,11 @@ class Download {
   // Only if HasChunk(tiles).
   OutputChunk NextChunk(int64_t tiles);
 
-  // These two are for when everything has been sent.
+  // These three are for when everything has been sent.
   std::vector<uint64_t> checksums() const;
   double MeanSigma() const;
+  // For a job whose tiles each chose their own: Gaussian if any did.
+  NoiseModel ChosenNoiseModel() const;
 
  private:
   struct Cursor {

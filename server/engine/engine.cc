@@ -44,6 +44,7 @@ Job::Job(JobPlan job_plan, std::unique_ptr<JobMemory::Lease> memory,
       on_progress_(std::move(on_progress)) {
   plan = &data_.plan();
   model = weights_.get();
+  pass = plan->opening_pass();
 }
 
 Engine::Engine(const Options& options, Clock clock, Observer& observer)
@@ -125,11 +126,11 @@ void Engine::Remove(Job& job) {
   Requeue(job);
 }
 
-void Engine::Offer(Job& job, int64_t tiles, NoiseModel noise_model) {
+void Engine::Offer(Job& job, int64_t tiles, const NoiseChoice& noise) {
   const std::lock_guard lock(mutex_);
   if (tiles > 0 && !job.first_ready_) job.first_ready_ = clock_();
-  if (noise_model != job.noise_model_ && noise_model == NoiseModel::kGaussian) job.stale_ = true;
-  job.noise_model_ = noise_model;
+  if (noise.model != job.noise_.model) job.stale_ = true;
+  job.noise_ = noise;
   job.offered_ = tiles;
   Requeue(job);
 }
@@ -139,6 +140,7 @@ void Engine::Requeue(Job& job) {
     queue_.Remove(job);
     if (!job.status_.ok() || job.is_with_a_worker()) return;
     job.next = job.ready = job.claimed_ = 0;
+    job.pass = job.plan->opening_pass();
     job.stale_ = false;
   }
   if (job.offered_ <= job.ready) return;
@@ -150,7 +152,7 @@ JobProgress Engine::Progress(const Job& job) const {
   const std::lock_guard lock(mutex_);
   JobProgress progress{.status = job.status_,
                        .busy = job.next < job.ready || job.is_with_a_worker()};
-  if (job.status_.ok() && job.noise_model_ != NoiseModel::kUnspecified && !job.stale_) {
+  if (job.status_.ok() && job.noise_.settled && !job.stale_) {
     progress.tiles_done = job.blending_.empty() ? job.claimed_ : *job.blending_.begin();
   }
   if (job.last_ended_) {
@@ -185,7 +187,7 @@ std::vector<Engine::Work> Engine::TakeBatch(const Worker& worker) {
     Job& job = *static_cast<Job*>(pick.entry);
     job.running_.insert(pick.tile);
     if (!job.first_started_) job.first_started_ = clock_();
-    batch.push_back({job.shared_from_this(), pick.tile, job.noise_model_ != NoiseModel::kGaussian});
+    batch.push_back({job.shared_from_this(), pick.tile, job.pass, job.noise_.model});
   }
   return batch;
 }
@@ -203,7 +205,8 @@ void Engine::Compute(Worker& worker, std::span<Work> batch) {
   CountBusy(device, -1);
   worker.deadline.reset();
   for (const Work& work : batch) {
-    device.recent_voxels += work.job->plan->tile(work.tile).box.voxels() * work.job->plan->parts();
+    const JobPlan& plan = *work.job->plan;
+    device.recent_voxels += plan.tile(work.tile).box.voxels() * plan.parts() * plan.stack_frames();
   }
   device.recent_voxels *= kPaceDecay;
   device.recent_busy *= kPaceDecay;
@@ -230,7 +233,8 @@ absl::Status Engine::RunBatch(Worker& worker, std::span<Work> batch, BatchReport
   std::vector<StagedTile> staged;
   staged.reserve(batch.size());
   for (const Work& work : batch) {
-    staged.emplace_back(work.job->data_, work.tile, work.rician, backend.queue(), staging);
+    staged.emplace_back(work.job->data_, work.tile, work.pass, work.noise_model, backend.queue(),
+                        staging);
   }
 
   // Staging takes long enough for a job to have been cancelled meanwhile.
@@ -251,11 +255,12 @@ absl::Status Engine::RunBatch(Worker& worker, std::span<Work> batch, BatchReport
   const Model& model = *batch[0].job->weights_;
   report.jobs = std::ssize(jobs);
   for (const TileTask& task : tasks) {
-    report.voxels += task.extent.voxels() * model.info().signature.widest();
+    report.voxels +=
+        task.extent.voxels() * task.parts * task.frames * model.info().signature.widest();
   }
 
   absl::Status status = tasks.empty() ? absl::OkStatus() : backend.Run(model, tasks);
-  if (status.ok()) {
+  if (status.ok() && batch[0].pass == Pass::kMain) {
     for (std::span<const TileTask> rest = tasks; const StagedTile* tile : wanted) {
       tile->Store(rest.first(tile->tasks().size()));
       rest = rest.subspan(tile->tasks().size());
@@ -276,6 +281,33 @@ void Engine::CountBusy(Device& device, int change) {
   device.running += change;
 }
 
+void Engine::RunStep(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock,
+                     const std::function<absl::Status()>& step) {
+  worker.deadline = After(clock_(), devices_[worker.device].watchdog_timeout);
+  lock.unlock();
+  absl::Status status = step();
+  const absl::Status waited = WaitFor(worker.backend->queue());
+  if (status.ok() || absl::IsUnavailable(waited)) status = waited;
+  lock.lock();
+  worker.deadline.reset();
+  if (absl::IsUnavailable(status)) Break(status);
+  if (!job.stale_) job.status_.Update(status);
+}
+
+void Engine::ConcludeFirstPass(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock) {
+  if (job.next < job.plan->tiles() || job.is_with_a_worker() || !job.status_.ok() || job.stale_)
+    return;
+  job.concluding_ = true;
+  RunStep(worker, job, lock, [&] {
+    const FirstPass pass = job.data_.first_pass();
+    std::ranges::fill(pass.conclusion, std::byte{0});
+    return worker.backend->Conclude(*job.weights_, pass);
+  });
+  job.concluding_ = false;
+  job.pass = Pass::kMain;
+  job.next = job.ready = 0;
+}
+
 void Engine::BlendSeams(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock) {
   // The seams below a tile are complete once it and all tiles before it are stored.
   const int64_t first = job.claimed_;
@@ -284,14 +316,10 @@ void Engine::BlendSeams(Worker& worker, Job& job, std::unique_lock<std::mutex>& 
   if (first == end || job.plan->seams.bytes == 0) return;
   job.blending_.insert(first);
   for (int64_t tile = first; tile < end && job.status_.ok() && !job.stale_; ++tile) {
-    worker.deadline = After(clock_(), devices_[worker.device].watchdog_timeout);
-    lock.unlock();
-    BlendSeamsBelow(job.data_, tile, worker.backend->queue(), worker.backend->staging());
-    const absl::Status status = WaitFor(worker.backend->queue());
-    lock.lock();
-    worker.deadline.reset();
-    if (absl::IsUnavailable(status)) Break(status);
-    if (!job.stale_) job.status_.Update(status);
+    RunStep(worker, job, lock, [&] {
+      BlendSeamsBelow(job.data_, tile, worker.backend->queue(), worker.backend->staging());
+      return absl::OkStatus();
+    });
   }
   job.blending_.erase(first);
 }
@@ -305,7 +333,11 @@ void Engine::Complete(Worker& worker, std::vector<Work> batch) {
       job.running_.erase(batch[i].tile);
       if (!job.stale_) job.status_.Update(batch[i].status);
       if (i + 1 < batch.size() && batch[i + 1].job.get() == &job) continue;
-      BlendSeams(worker, job, lock);
+      if (job.pass == Pass::kFirst) {
+        ConcludeFirstPass(worker, job, lock);
+      } else {
+        BlendSeams(worker, job, lock);
+      }
       job.last_ended_ = clock_();
       Requeue(job);
       notices.push_back(job.on_progress_);
@@ -347,9 +379,12 @@ Seconds Engine::Backlog() const {
   }
   double voxels = 0;
   for (const Job* job : jobs_) {
-    const int64_t tiles_left = job->plan->tiles() - job->next + std::ssize(job->running_);
-    const int64_t all = job->plan->stacks() * job->plan->parts() * job->plan->grid.tile_voxels();
-    voxels += static_cast<double>(all) * tiles_left / job->plan->tiles();
+    const JobPlan& plan = *job->plan;
+    const int64_t passes = job->pass == Pass::kFirst ? 2 : 1;
+    const int64_t tiles_left = passes * plan.tiles() - job->next + std::ssize(job->running_);
+    const int64_t all =
+        plan.stacks() * plan.stack_frames() * plan.parts() * plan.grid.tile_voxels();
+    voxels += static_cast<double>(all) * tiles_left / plan.tiles();
   }
   return Seconds(voxels_per_second > 0 ? voxels / voxels_per_second : 0);
 }

@@ -22,8 +22,8 @@
 
 namespace stillvox {
 
-// The largest tile that a model may ask for, counted through its channels. It fixes each worker's
-// staging memory.
+// The largest tile that a model may ask for, counted through its frames and channels. It fixes each
+// worker's staging memory.
 inline constexpr int64_t kMaxTileVoxels = 8 << 20;
 
 struct JobProgress {
@@ -48,7 +48,7 @@ class Job : public std::enable_shared_from_this<Job>, private TileQueue::Entry {
  private:
   friend class Engine;
 
-  bool is_with_a_worker() const { return !running_.empty() || !blending_.empty(); }
+  bool is_with_a_worker() const { return !running_.empty() || !blending_.empty() || concluding_; }
 
   JobData data_;
   const std::shared_ptr<const Model> weights_;
@@ -60,8 +60,10 @@ class Job : public std::enable_shared_from_this<Job>, private TileQueue::Entry {
   // has the first of its tiles in `blending_`.
   int64_t claimed_ = 0;
   std::set<int64_t> blending_;
-  NoiseModel noise_model_ = NoiseModel::kUnspecified;
-  // Tiles have run with the wrong noise model, and start again once none is running.
+  // A worker is between the job's two passes.
+  bool concluding_ = false;
+  NoiseChoice noise_;
+  // Tiles have run with another choice, and start again once none is running.
   bool stale_ = false;
   std::optional<Time> first_ready_, first_started_, last_ended_;
 };
@@ -105,9 +107,9 @@ class Engine {
   void Add(Job& job);
   void Remove(Job& job);
 
-  // Queues the job's first `tiles` tiles. While the noise model is unspecified they run as Rician,
-  // which it nearly always turns out to be, and do not count as done.
-  void Offer(Job& job, int64_t tiles, NoiseModel noise_model);
+  // Queues the job's first `tiles` tiles. None counts as done until `noise` is settled, and all
+  // start again if its model changes.
+  void Offer(Job& job, int64_t tiles, const NoiseChoice& noise);
   JobProgress Progress(const Job& job) const;
 
   // Looks for a batch that has run too long. Once this is an error, the engine computes no more.
@@ -141,7 +143,8 @@ class Engine {
   struct Work {
     std::shared_ptr<Job> job;
     int64_t tile = 0;
-    bool rician = false;
+    Pass pass = Pass::kMain;
+    NoiseModel noise_model = NoiseModel::kUnspecified;
     absl::Status status;
   };
 
@@ -155,6 +158,10 @@ class Engine {
   void RunChore(Worker& worker, std::unique_lock<std::mutex>& lock);
   std::vector<Work> TakeBatch(const Worker& worker);
   void BlendSeams(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock);
+  void ConcludeFirstPass(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock);
+  // Runs `step` for the job without the lock, under the watchdog, and waits for the worker's queue.
+  void RunStep(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock,
+               const std::function<absl::Status()>& step);
   void Requeue(Job& job);
   void CountBusy(Device& device, int change);
   void Break(const absl::Status& cause);

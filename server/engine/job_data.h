@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "server/engine/backend.h"
 #include "server/engine/job_memory.h"
 #include "server/schedule/job_plan.h"
 
@@ -25,6 +26,10 @@ class JobData {
   template <typename T>
   std::span<T> array(const Region& region) const {
     return {reinterpret_cast<T*>(memory_->data() + region.offset), region.bytes / sizeof(T)};
+  }
+
+  FirstPass first_pass() const {
+    return {plan_, array<std::byte>(plan_.findings), array<std::byte>(plan_.conclusion)};
   }
 
   JobMemory::Lease& memory() const { return *memory_; }

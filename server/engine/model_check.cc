@@ -4,8 +4,10 @@
 #include <cmath>
 #include <limits>
 #include <map>
+#include <optional>
 #include <random>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -19,6 +21,7 @@ namespace stillvox {
 namespace {
 
 constexpr Extent kProbeExtent{16, 16, 16};
+constexpr int64_t kProbeFrames = 16;
 constexpr float kSigma = 50;
 // Both in units of sigma. The noisy phantom itself is 1 from the clean one, and half precision
 // moves an answer by far less than the second.
@@ -29,20 +32,27 @@ constexpr double kMaxImportedDisagreement = 0.03;
 // Brings the phantom to the range of 0 to 1, which most networks are trained on.
 constexpr float kImportedGain = 1e-3F;
 
-// A bright ball on a ramp.
-std::vector<float> Phantom(const Extent& extent, float sigma) {
-  std::minstd_rand generator;  // NOLINT(bugprone-random-generator-seed): the answer must be known.
-  std::normal_distribution<float> noise;
-  std::vector<float> values(extent.voxels());
-  for (int64_t i = 0; i < extent.voxels(); ++i) {
-    const float x = static_cast<float>(i % extent.x) / extent.x - 0.5F;
-    const float y = static_cast<float>(i / extent.x % extent.y) / extent.y - 0.5F;
-    const int64_t slice = i / (extent.x * extent.y);
-    const float z = static_cast<float>(slice) / extent.z - 0.5F;
-    values[i] = (x * x + y * y + z * z < 0.1F ? 900 : 400) + 100 * x + sigma * noise(generator);
+// A bright ball on a ramp, with other noise in each frame.
+struct Phantom {
+  Phantom(const Extent& size, int64_t frame_count, float sigma)
+      : extent(size), frames(frame_count), values(frames * extent.voxels()) {
+    std::minstd_rand
+        generator;  // NOLINT(bugprone-random-generator-seed): the answer must be known.
+    std::normal_distribution<float> noise;
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      const float x = static_cast<float>(i % extent.x) / extent.x - 0.5F;
+      const float y = static_cast<float>(i / extent.x % extent.y) / extent.y - 0.5F;
+      const int64_t slice = i / (extent.x * extent.y) % extent.z;
+      const float z = static_cast<float>(slice) / extent.z - 0.5F;
+      values[i] = (x * x + y * y + z * z < 0.1F ? 900 : 400) + 100 * x + sigma * noise(generator);
+    }
   }
-  return values;
-}
+
+  Extent extent;
+  int64_t frames;
+  std::vector<float> values;
+  bool complex = false;
+};
 
 // `wanted`, or as much of it as the model takes.
 Extent Fit(const Extent& wanted, const TileRule& rule) {
@@ -51,26 +61,66 @@ Extent Fit(const Extent& wanted, const TileRule& rule) {
           std::min(wanted.z, rule.fixed.z)};
 }
 
-// Gives the model the phantom on each channel. Zero for `sigma` has it estimated.
-absl::StatusOr<std::vector<float>> Run(Backend& backend, const Model& model, const Extent& extent,
-                                       const std::vector<float>& phantom, float sigma,
-                                       decltype(&Backend::Run) run = &Backend::Run) {
+// A job of which the phantom is the one tile.
+absl::StatusOr<JobPlan> PlanFor(const Phantom& phantom, const Signature& signature, float sigma) {
+  JobSpec spec{.voxel_type = phantom.complex ? VoxelType::kComplex64 : VoxelType::kFloat32,
+               .noise_model = NoiseModel::kGaussian};
+  spec.x = phantom.extent.x;
+  spec.y = phantom.extent.y;
+  spec.z = phantom.extent.z;
+  spec.channels = signature.input_channels;
+  spec.frames = phantom.frames;
+  if (sigma > 0) spec.sigma = sigma;
+  return PlanJob(std::move(spec), {.max_voxels = std::ssize(phantom.values)}, signature);
+}
+
+// Gives the model the phantom on each channel and part. Zero for `sigma` has it estimated.
+absl::StatusOr<std::vector<float>> Run(Backend& backend, const Model& model, const Phantom& phantom,
+                                       float sigma, decltype(&Backend::Run) run = &Backend::Run) {
   const Signature& signature = model.info().signature;
+  const Extent& extent = phantom.extent;
   const float gain = model.info().imported ? kImportedGain : 1;
-  std::vector<float> values(signature.widest() * phantom.size());
-  for (auto to = values.begin(); to != values.end();) {
-    to = std::ranges::transform(phantom, to, [&](float value) { return gain * value; }).out;
+  ABSL_ASSIGN_OR_RETURN(const JobPlan plan, PlanFor(phantom, signature, gain * sigma));
+  const int64_t per_channel = plan.parts() * std::ssize(phantom.values);
+  std::vector<float> values(signature.widest() * per_channel);
+  for (int64_t volume = 0; volume < plan.parts() * plan.volumes; ++volume) {
+    const int64_t frame = volume / signature.input_channels % phantom.frames;
+    std::ranges::transform(
+        std::span(phantom.values).subspan(frame * extent.voxels(), extent.voxels()),
+        &values[volume * extent.voxels()], [&](float value) { return gain * value; });
   }
   const std::span staging(reinterpret_cast<float*>(backend.staging().data()), values.size());
-  TileTask task{.extent = extent,
-                .image = staging.first(signature.input_channels * phantom.size()),
-                .sigma = gain * sigma};
-  if (!signature.denoises())
-    task.maps = staging.first(signature.output_channels() * phantom.size());
+  TileTask task{.job = &plan,
+                .extent = extent,
+                .frames = phantom.frames,
+                .parts = plan.parts(),
+                .image = staging.first(signature.input_channels * per_channel),
+                .noise_model = NoiseModel::kGaussian};
+  if (!signature.denoises()) task.maps = staging.first(signature.output_channels() * per_channel);
+
+  struct alignas(64) CacheLine {
+    std::byte bytes[64];
+  };
+  std::vector<CacheLine> lines((plan.findings.bytes + plan.conclusion.bytes) / sizeof(CacheLine) +
+                               1);
+  const std::span<std::byte> notes = std::as_writable_bytes(std::span(lines));
+  const FirstPass first{plan, notes.first(plan.findings.bytes),
+                        notes.subspan(plan.findings.bytes, plan.conclusion.bytes)};
+  task.conclusion = first.conclusion;
 
   const Box all{{}, {std::ssize(values), 1, 1}};
   backend.queue().Copy(staging.data(), all, values.data(), all, sizeof(float));
-  absl::Status status = (backend.*run)(model, {&task, 1});
+  absl::Status status;
+  if (plan.opening_pass() == Pass::kFirst) {
+    TileTask measured = task;
+    measured.pass = Pass::kFirst;
+    measured.findings = first.findings;
+    status = (backend.*run)(model, {&measured, 1});
+    status.Update(WaitFor(backend.queue()));
+    if (status.ok()) status = backend.Conclude(model, first);
+    status.Update(WaitFor(backend.queue()));
+  }
+  if (status.ok()) status = (backend.*run)(model, {&task, 1});
   backend.queue().Copy(values.data(), all, staging.data(), all, sizeof(float));
   status.Update(WaitFor(backend.queue()));
   ABSL_RETURN_IF_ERROR(status).SetPrepend()
@@ -96,11 +146,13 @@ Unit RootMeanSquare(const std::vector<float>& values) {
   return {std::sqrt(sum / static_cast<double>(values.size())), "of its own size"};
 }
 
+// `expected` repeats if it is the shorter.
 absl::Status CheckNear(const std::vector<float>& answer, const std::vector<float>& expected,
                        double limit, const Unit& unit, std::string_view device,
                        std::string_view what) {
   double sum = 0;
-  for (size_t i = 0; i < answer.size(); ++i) sum += std::pow(answer[i] - expected[i], 2);
+  for (size_t i = 0; i < answer.size(); ++i)
+    sum += std::pow(answer[i] - expected[i % expected.size()], 2);
   const double distance = std::sqrt(sum / static_cast<double>(answer.size())) / unit.size;
   if (distance <= limit) return absl::OkStatus();
   return CheckFailed(device, absl::StrCat(distance, " ", unit.name, " from ", what,
@@ -120,16 +172,22 @@ absl::Status CheckInfo(const ModelInfo& info) {
                      kMaxTileVoxels / channels,
                      channels > 1 ? absl::StrCat(" at ", channels, " channels") : ""));
   }
-  return CheckTileRule(info.tiling);
+  const int64_t frames = info.signature.max_frames;
+  const TileRule rule = info.tiling.ForFrames(frames);
+  if (rule.fixed.voxels() > rule.max_voxels) {
+    return absl::InvalidArgumentError(absl::StrCat("its tiles of ", rule.fixed.voxels(),
+                                                   " voxels and ", frames,
+                                                   " frames are larger than its max_voxels"));
+  }
+  return CheckTileRule(rule);
 }
 
 absl::StatusOr<std::vector<float>> ReferenceAnswer(const std::filesystem::path& folder,
-                                                   Runtime& reference, const Extent& extent,
-                                                   const std::vector<float>& probe) {
+                                                   Runtime& reference, const Phantom& probe) {
   ABSL_ASSIGN_OR_RETURN(const auto model, reference.LoadModel(folder));
-  const int64_t bytes = model->info().signature.widest() * extent.voxels() * sizeof(float);
+  const int64_t bytes = model->info().signature.widest() * probe.values.size() * sizeof(float);
   ABSL_ASSIGN_OR_RETURN(const auto backend, reference.NewBackend(0, bytes));
-  return Run(*backend, *model, extent, probe, kSigma);
+  return Run(*backend, *model, probe, kSigma);
 }
 
 Extent LargestTile(const TileRule& rule) {
@@ -140,18 +198,22 @@ Extent LargestTile(const TileRule& rule) {
 }
 
 // Has each GPU worker run a tile of the largest size, and keep the memory that this takes.
-absl::Status PlanMemory(const Model& model, const Runtime& runtime, Engine& engine) {
-  const Extent largest = LargestTile(model.info().tiling);
-  const float sigma = model.info().signature.sigma == SigmaUse::kGivenOrEstimated ? 0 : kSigma;
-  std::vector<float> phantom;
+absl::Status PlanMemory(const Model& model, int64_t frames, const Runtime& runtime,
+                        Engine& engine) {
+  const Signature& signature = model.info().signature;
+  const float sigma = signature.sigma == SigmaUse::kGivenOrEstimated ? 0 : kSigma;
+  std::optional<Phantom> phantom;
   std::set<int> planned;
   return engine.OnEachWorker([&](Backend& backend, int device) -> absl::Status {
     if (!runtime.is_gpu(device)) return absl::OkStatus();
-    if (phantom.empty()) phantom = Phantom(largest, kSigma);
+    if (!phantom) {
+      phantom.emplace(LargestTile(model.info().tiling.ForFrames(frames)), frames, kSigma);
+      phantom->complex = signature.takes_complex && signature.denoises();
+    }
     // A first run can take long, so it is not the one that the other workers wait for.
-    ABSL_RETURN_IF_ERROR(Run(backend, model, largest, phantom, sigma).status());
+    ABSL_RETURN_IF_ERROR(Run(backend, model, *phantom, sigma).status());
     if (!planned.insert(device).second) return absl::OkStatus();
-    return Run(backend, model, largest, phantom, sigma, &Backend::RunAndReserve).status();
+    return Run(backend, model, *phantom, sigma, &Backend::RunAndReserve).status();
   });
 }
 
@@ -165,11 +227,13 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
   ABSL_RETURN_IF_ERROR(CheckInfo(info));
 
   const Extent extent = Fit(kProbeExtent, info.tiling);
-  const std::vector<float> clean = Phantom(extent, 0);
-  const std::vector<float> probe = Phantom(extent, kSigma);
+  const int64_t frames =
+      std::clamp(kProbeFrames, info.signature.min_frames, info.signature.max_frames);
+  const std::vector<float> clean = Phantom(extent, 1, 0).values;
+  const Phantom probe(extent, frames, kSigma);
   std::vector<float> expected;
   if (reference != nullptr && !info.device_bound) {
-    ABSL_ASSIGN_OR_RETURN(expected, ReferenceAnswer(folder, *reference, extent, probe));
+    ABSL_ASSIGN_OR_RETURN(expected, ReferenceAnswer(folder, *reference, probe));
   }
   // A program that was exported for one shape, or not for single slices, fails on this.
   const Extent thin = Fit({info.tiling.multiple + 1, 1, 1}, info.tiling);
@@ -177,14 +241,14 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
 
   ABSL_RETURN_IF_ERROR(engine.OnEachWorker([&](Backend& backend, int device) -> absl::Status {
     const std::string name = runtime.device_name(device);
-    ABSL_ASSIGN_OR_RETURN(const auto answer, Run(backend, *model, extent, probe, kSigma));
+    ABSL_ASSIGN_OR_RETURN(const auto answer, Run(backend, *model, probe, kSigma));
     const Unit unit = info.imported ? RootMeanSquare(answer) : Unit();
     if (info.imported) {
       if (!AllFinite(answer)) return CheckFailed(name, "not finite");
-      ABSL_RETURN_IF_ERROR(Run(backend, *model, thin, Phantom(thin, kSigma), kSigma).status())
+      ABSL_RETURN_IF_ERROR(Run(backend, *model, Phantom(thin, frames, kSigma), kSigma).status())
           << "if the network does not take every shape, set tiling.multiple, tiling.min_side or "
              "tiling.shape";
-      ABSL_ASSIGN_OR_RETURN(const auto again, Run(backend, *model, extent, probe, kSigma));
+      ABSL_ASSIGN_OR_RETURN(const auto again, Run(backend, *model, probe, kSigma));
       ABSL_RETURN_IF_ERROR(CheckNear(answer, again, 0, unit, name, "that of a second run"));
     } else {
       ABSL_RETURN_IF_ERROR(CheckNear(answer, clean, kMaxError, unit, name, "the clean phantom"));
@@ -195,7 +259,10 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
     const double limit = info.imported ? kMaxImportedDisagreement : kMaxDisagreement;
     return CheckNear(answer, expected, limit, unit, name, "that of the CPU");
   }));
-  ABSL_RETURN_IF_ERROR(PlanMemory(*model, runtime, engine));
+  // The tile with the most voxels in space, and the one with the most frames.
+  for (const int64_t count : std::set{info.signature.min_frames, info.signature.max_frames}) {
+    ABSL_RETURN_IF_ERROR(PlanMemory(*model, count, runtime, engine));
+  }
   return model;
 }
 

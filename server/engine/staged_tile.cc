@@ -1,5 +1,7 @@
 #include "server/engine/staged_tile.h"
 
+#include <algorithm>
+
 #include "absl/log/absl_check.h"
 #include "absl/strings/str_cat.h"
 
@@ -7,6 +9,7 @@ namespace stillvox {
 namespace {
 
 using kernels::volume::Cut;
+using kernels::volume::Exclude;
 using kernels::volume::Finish;
 using kernels::volume::Queue;
 using kernels::volume::Voxels;
@@ -30,8 +33,8 @@ std::byte* VolumeOf(const JobData& data, const Region& region, int64_t volume,
   return &data.array<std::byte>(region)[volume * data.plan().extent.voxels() * voxel_bytes];
 }
 
-Voxels ChannelOf(Voxels voxels, int64_t channel) {
-  voxels.data += channel * voxels.box.voxels() * VoxelBytes(voxels.type);
+Voxels VolumeOf(Voxels voxels, int64_t volume) {
+  voxels.data += volume * voxels.box.voxels() * VoxelBytes(voxels.type);
   return voxels;
 }
 
@@ -41,11 +44,12 @@ StagedInput StageInput(const JobData& data, int64_t stack, const Box& box, Queue
   const Box volume{{}, plan.extent};
   const int64_t channels = plan.signature.input_channels;
   const int64_t voxel_bytes = VoxelBytes(plan.spec.voxel_type);
-  std::byte* image = Take<std::byte>(staging, channels * box.voxels() * voxel_bytes).data();
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    queue.Copy(image + channel * box.voxels() * voxel_bytes, box,
-               VolumeOf(data, plan.input(Input::kImage), stack * channels + channel, voxel_bytes),
-               volume, voxel_bytes);
+  const int64_t volumes = plan.stack_frames() * channels;
+  std::byte* image = Take<std::byte>(staging, volumes * box.voxels() * voxel_bytes).data();
+  for (int64_t i = 0; i < volumes; ++i) {
+    const int64_t from = plan.VolumeIndex(stack, i / channels, i % channels, channels);
+    queue.Copy(image + i * box.voxels() * voxel_bytes, box,
+               VolumeOf(data, plan.input(Input::kImage), from, voxel_bytes), volume, voxel_bytes);
   }
   uint8_t* mask = nullptr;
   if (plan.mask.bytes > 0) {
@@ -67,26 +71,34 @@ void FinishOutputs(const JobData& data, int64_t stack, const StagedInput& input,
   finish.mask = input.mask;
   finish.strength = static_cast<float>(plan.spec.strength);
   finish.input_channels = plan.signature.input_channels;
+  const int64_t results = plan.signature.output_channels();
   for (const Output& output : plan.outputs) {
     finish.kind = output.kind;
     finish.type = output.type;
-    const int64_t first_plane =
-        output.kind == OutputKind::kSigma ? plan.signature.output_channels() : output.first_channel;
     const int64_t voxel_bytes = VoxelBytes(output.type);
-    for (int64_t channel = 0; channel < output.channels; ++channel) {
-      finish.input = ChannelOf(input.image, output.kind == OutputKind::kMap ? 0 : channel);
-      set_values(finish, first_plane + channel);
+    for (int64_t i = 0; i < plan.stack_frames() * output.channels; ++i) {
+      const int64_t frame = i / output.channels;
+      const int64_t channel = i % output.channels;
+      finish.input = VolumeOf(input.image,
+                              output.kind == OutputKind::kMap ? frame * finish.input_channels : i);
+      set_values(finish, output.kind == OutputKind::kSigma
+                             ? plan.stack_frames() * results + i
+                             : frame * results + output.first_channel + channel);
       queue.Run(finish);
-      queue.Copy(VolumeOf(data, output.region, stack * output.channels + channel, voxel_bytes),
-                 {{}, plan.extent}, finish.output, finish.box, voxel_bytes);
+      const int64_t to = plan.VolumeIndex(stack, frame, channel, output.channels);
+      queue.Copy(VolumeOf(data, output.region, to, voxel_bytes), {{}, plan.extent}, finish.output,
+                 finish.box, voxel_bytes);
     }
   }
 }
 
-const float* PlaneOf(const TileTask& task, int64_t plane) {
+// Both parts of a task that has two share their sigma.
+const float* PlaneOf(std::span<const TileTask> tasks, int64_t part, int64_t plane) {
+  const TileTask& task = part == 0 ? tasks.front() : tasks.back();
   const int64_t at = plane * task.extent.voxels();
-  const int64_t results = std::ssize(task.result());
-  return at < results ? task.result().data() + at : task.applied_sigma.data() + (at - results);
+  const int64_t results = std::ssize(task.result()) / task.parts;
+  if (at >= results) return task.applied_sigma.data() + (at - results);
+  return task.result().data() + (part - task.part) * results + at;
 }
 
 // A seam's values, for each part and plane.
@@ -117,64 +129,99 @@ absl::Status WaitFor(Queue& queue) {
       "the model's result is not finite; check that sigma and the image are in the same units");
 }
 
-StagedTile::StagedTile(const JobData& data, int64_t index, bool rician, Queue& queue,
-                       std::span<std::byte>& staging)
+StagedTile::StagedTile(const JobData& data, int64_t index, Pass pass, NoiseModel noise_model,
+                       Queue& queue, std::span<std::byte>& staging)
     : data_(data), queue_(queue), index_(index), tile_(data.plan().tile(index)), live_{tile_.box} {
   const JobPlan& plan = data.plan();
   data.memory().PageLock([&](std::span<std::byte> block) { return queue.PageLock(block); });
+  const std::span<std::byte> findings = data.first_pass().FindingsOf(index);
+  if (pass == Pass::kFirst) std::ranges::fill(findings, std::byte{0});
   input_ = StageInput(data, tile_.stack, tile_.box, queue, staging);
   if (plan.mask.bytes > 0) {
     live_ = FindLiveBricks(data.array<const uint8_t>(plan.mask).data(), plan.extent, tile_.box);
     if (live_.box.voxels() == 0) return;
     if (!plan.signature.sparse) live_ = {tile_.box};
   }
-  for (int part = 0; part < plan.parts(); ++part) tasks_.push_back(CutPart(part, rician, staging));
+
+  TileTask task{.job = &plan,
+                .pass = pass,
+                .index = index,
+                .stack = tile_.stack,
+                .origin = live_.box.origin,
+                .extent = live_.box.extent,
+                .frames = plan.stack_frames(),
+                .parts = plan.signature.takes_complex ? plan.parts() : 1,
+                .noise_model = noise_model,
+                .bricks = live_.flags};
+  if (plan.spec.intensity_scale > 0) task.intensity_scale = plan.spec.intensity_scale;
+  if (plan.measures_scale()) task.intensity_scale = data.array<float>(plan.scales)[tile_.stack];
+  if (pass == Pass::kFirst) task.findings = findings;
+  if (pass == Pass::kMain) task.conclusion = data.first_pass().conclusion;
+  for (; task.part < plan.parts(); task.part += task.parts) {
+    CutImage(tasks_.emplace_back(task), staging);
+    CutSigma(tasks_.back(), staging);
+  }
+  if (plan.signature.takes_mask && input_.mask != nullptr) CutMask();
 }
 
-TileTask StagedTile::CutPart(int part, bool rician, std::span<std::byte>& staging) const {
-  const JobPlan& plan = data_.plan();
-  const JobSpec& spec = plan.spec;
-  const Signature& signature = plan.signature;
+void StagedTile::CutImage(TileTask& task, std::span<std::byte>& staging) const {
+  const Signature& signature = data_.plan().signature;
   const Box& box = live_.box;
-  const int64_t channels = signature.input_channels;
-  const std::span<float> values = Take<float>(staging, signature.widest() * box.voxels());
-  TileTask task{.extent = box.extent,
-                .image = values.first(channels * box.voxels()),
-                .sigma = static_cast<float>(spec.sigma.value_or(0)),
-                .rician = rician,
-                .raw = spec.raw,
-                .bricks = live_.flags};
-  if (!signature.denoises()) task.maps = values.first(signature.output_channels() * box.voxels());
-  if (spec.intensity_scale > 0) task.intensity_scale = spec.intensity_scale;
-  if (plan.measures_scale()) task.intensity_scale = data_.array<float>(plan.scales)[tile_.stack];
+  const int64_t per_channel = task.parts * task.frames * box.voxels();
+  const std::span<float> values = Take<float>(staging, signature.widest() * per_channel);
+  task.image = values.first(signature.input_channels * per_channel);
+  if (!signature.denoises()) task.maps = values.first(signature.output_channels() * per_channel);
 
-  const bool has_map = spec.sigma_map != SigmaMapMode::kNone && signature.sigma != SigmaUse::kNone;
-  const std::span<float> sigma =
-      Take<float>(staging, has_map || plan.returns_sigma() ? channels * box.voxels() : 0);
-  if (has_map) task.sigma_map = sigma;
-  if (plan.returns_sigma()) task.applied_sigma = sigma;
-
-  for (int64_t channel = 0; channel < channels; ++channel) {
-    float* image = &task.image[channel * box.voxels()];
-    queue_.Run(Cut{ChannelOf(input_.image, channel), part, box, image});
+  const int64_t volumes = task.frames * signature.input_channels;
+  for (int64_t i = 0; i < task.parts * volumes; ++i) {
+    float* image = &task.image[i * box.voxels()];
+    const int part = task.part + static_cast<int>(i / volumes);
+    queue_.Run(Cut{VolumeOf(input_.image, i % volumes), part, box, image});
     // The count is at least that of this tile, and filling changes nothing in one without holes.
-    if (data_.non_finite_voxels() > 0) {
-      queue_.FillHoles(box.extent, image, reinterpret_cast<float*>(input_.scratch));
+    if (data_.non_finite_voxels() == 0) continue;
+    if (signature.takes_mask && input_.mask != nullptr) {
+      queue_.Run(Exclude{box, image, input_.mask, tile_.box});
     }
-    if (!has_map) continue;
-    const int64_t volume =
-        spec.sigma_map == SigmaMapMode::kPerVolume ? tile_.stack * channels + channel : 0;
-    queue_.Copy(&sigma[channel * box.voxels()], box,
-                VolumeOf(data_, plan.input(Input::kSigmaMap), volume, kFloat), {{}, plan.extent},
+    queue_.FillHoles(box.extent, image, reinterpret_cast<float*>(input_.scratch));
+  }
+}
+
+void StagedTile::CutSigma(TileTask& task, std::span<std::byte>& staging) const {
+  const JobPlan& plan = data_.plan();
+  const SigmaMapMode mode = plan.spec.sigma_map;
+  const bool has_map = mode != SigmaMapMode::kNone && plan.signature.sigma != SigmaUse::kNone;
+  if (!has_map && !plan.returns_sigma()) return;
+  const Box& box = live_.box;
+  const int64_t channels = plan.signature.input_channels;
+  const std::span<float> sigma = Take<float>(staging, task.frames * channels * box.voxels());
+  if (plan.returns_sigma()) task.applied_sigma = sigma;
+  if (!has_map) return;
+  task.sigma_map = sigma;
+  for (int64_t i = 0; i < task.frames * channels; ++i) {
+    const int64_t from = mode == SigmaMapMode::kPerVolume
+                             ? plan.VolumeIndex(tile_.stack, i / channels, i % channels, channels)
+                             : 0;
+    queue_.Copy(&sigma[i * box.voxels()], box,
+                VolumeOf(data_, plan.input(Input::kSigmaMap), from, kFloat), {{}, plan.extent},
                 kFloat);
   }
-  return task;
+}
+
+void StagedTile::CutMask() {
+  const uint8_t* mask = input_.mask;
+  if (live_.box != tile_.box) {
+    // The scratch is free from the last fill until the first output is made.
+    queue_.Copy(input_.scratch, live_.box, mask, tile_.box, 1);
+    mask = reinterpret_cast<const uint8_t*>(input_.scratch);
+  }
+  for (TileTask& task : tasks_) task.mask = std::span(mask, live_.box.voxels());
 }
 
 void StagedTile::Store(std::span<const TileTask> done) const {
   const JobPlan& plan = data_.plan();
   TileNoise& noise = data_.array<TileNoise>(plan.tile_noise)[index_] = {};
   for (const TileTask& task : done) {
+    noise.gaussian |= task.noise_model == NoiseModel::kGaussian;
     if (task.live_voxels == 0) continue;
     noise.sigma += double{task.mean_sigma} * static_cast<double>(task.live_voxels);
     noise.live_voxels += task.live_voxels;
@@ -183,17 +230,17 @@ void StagedTile::Store(std::span<const TileTask> done) const {
   const Finish core{.box = plan.grid.core(tile_.slab, tile_.index), .values_box = live_.box};
   FinishOutputs(data_, tile_.stack, input_, core, queue_, [&](Finish& finish, int64_t plane) {
     if (done.empty()) return;
-    finish.values = PlaneOf(done.front(), plane);
-    finish.part_stride = PlaneOf(done.back(), plane) - finish.values;
+    finish.values = PlaneOf(done, 0, plane);
+    finish.part_stride = PlaneOf(done, plan.parts() - 1, plane) - finish.values;
   });
 
-  if (plan.seams.bytes == 0) return;
+  if (plan.seams.bytes == 0 || done.empty()) return;
   // What a crop leaves out of a seam keeps stale values, but no voxel of the mask lies there.
   for (const Seam& seam : plan.grid.seams(tile_.slab, tile_.index)) {
     const std::span<float> stored = Stored(data_, tile_.stack, seam);
-    for (int64_t array = 0; array < std::ssize(done) * plan.planes(); ++array) {
+    for (int64_t array = 0; array < plan.parts() * plan.planes(); ++array) {
       queue_.Copy(&stored[array * seam.values() + seam.place * seam.box.voxels()], seam.box,
-                  PlaneOf(done[array / plan.planes()], array % plan.planes()), live_.box, kFloat);
+                  PlaneOf(done, array / plan.planes(), array % plan.planes()), live_.box, kFloat);
     }
   }
 }

@@ -22,7 +22,8 @@ int64_t StagingBytes(const BatchLimits& limits);
 // Waits for the queue. UNAVAILABLE means that its device is lost.
 absl::Status WaitFor(kernels::volume::Queue& queue);
 
-// A box of a job's inputs in staging memory, as they were sent, with room for one output's channel.
+// A box of a job's inputs in staging memory, as they were sent, with room for one volume of an
+// output.
 struct StagedInput {
   kernels::volume::Voxels image;
   // Null if the job has none.
@@ -35,17 +36,22 @@ struct StagedInput {
 class StagedTile {
  public:
   // Cuts the tile into the front of `staging`, and removes from `staging` what it has used.
-  StagedTile(const JobData& data, int64_t index, bool rician, kernels::volume::Queue& queue,
-             std::span<std::byte>& staging);
+  StagedTile(const JobData& data, int64_t index, Pass pass, NoiseModel noise_model,
+             kernels::volume::Queue& queue, std::span<std::byte>& staging);
 
-  // One for each part, or none if no voxel of the mask lies in the tile.
+  // One for each part, or one for both if the model takes complex values. None if no voxel of the
+  // mask lies in the tile.
   std::span<const TileTask> tasks() const { return tasks_; }
 
-  // Given the tasks that have run, finishes the tile's core and stores its share of each seam.
+  // Given the tasks of the main pass that have run, finishes the tile's core and stores its share
+  // of each seam.
   void Store(std::span<const TileTask> done) const;
 
  private:
-  TileTask CutPart(int part, bool rician, std::span<std::byte>& staging) const;
+  // Gives a task its arrays, and queues the steps that fill them.
+  void CutImage(TileTask& task, std::span<std::byte>& staging) const;
+  void CutSigma(TileTask& task, std::span<std::byte>& staging) const;
+  void CutMask();
 
   const JobData& data_;
   kernels::volume::Queue& queue_;

@@ -1,4 +1,4 @@
-// What a call needs from the network.
+// What a call needs from whatever carries its messages.
 #ifndef STILLVOX_SERVER_ENGINE_TRANSPORT_H_
 #define STILLVOX_SERVER_ENGINE_TRANSPORT_H_
 

@@ -20,7 +20,7 @@ int64_t BytesPerVoxel(const JobPlan& plan, int input) {
 
 }  // namespace
 
-Upload::Upload(JobData& data) : data_(data), noise_model_(data.plan().spec.noise_model) {
+Upload::Upload(JobData& data) : data_(data) {
   const JobPlan& plan = data.plan();
   if (plan.spec.mask_mode != MaskMode::kAutomatic) return;
   foreground_.emplace(plan.spec.voxel_type,
@@ -61,12 +61,8 @@ void Upload::SurveyImage(int64_t first_voxel, int64_t end_voxel) {
   const Survey survey =
       SurveyVoxels(type, image + first_voxel * VoxelBytes(type), end_voxel - first_voxel);
   if (survey.non_finite > 0) data_.AddNonFinite(survey.non_finite);
-  if (noise_model_ != NoiseModel::kUnspecified) return;
-  if (survey.negative) {
-    noise_model_ = NoiseModel::kGaussian;
-  } else if (end_voxel == data_.plan().voxels()) {
-    noise_model_ = NoiseModel::kRician;
-  }
+  image_.has_negative |= survey.negative;
+  image_.complete = end_voxel == data_.plan().voxels();
 }
 
 void Upload::FindForeground(int64_t end_voxel) {
@@ -85,7 +81,8 @@ void Upload::MeasureScales(int64_t first_voxel, int64_t end_voxel) {
   const std::byte* image = data_.array<const std::byte>(plan.input(Input::kImage)).data();
   const int64_t channels = plan.signature.input_channels;
   const int64_t voxels = channels * plan.extent.voxels();
-  for (int64_t stack = first_voxel / voxels; stack < end_voxel / voxels; ++stack) {
+  const int64_t end = std::min(end_voxel / voxels, plan.stacks());
+  for (int64_t stack = first_voxel / voxels; stack < end; ++stack) {
     data_.array<float>(plan.scales)[stack] = MeasureIntensityScale(
         type, image + stack * voxels * VoxelBytes(type), plan.extent, channels);
   }

@@ -32,8 +32,7 @@ class Upload {
   bool complete() const;
   // How many tiles have all their inputs.
   int64_t ready_tiles() const;
-  // Unspecified until the header, a negative voxel or the image's last byte settles it.
-  NoiseModel noise_model() const { return noise_model_; }
+  NoiseChoice noise() const { return data_.plan().ChooseNoise(image_); }
 
  private:
   void SurveyImage(int64_t first_voxel, int64_t end_voxel);
@@ -43,7 +42,7 @@ class Upload {
 
   JobData& data_;
   std::optional<ForegroundFinder> foreground_;
-  NoiseModel noise_model_;
+  ImageSoFar image_;
   std::array<int64_t, kInputCount> received_ = {};
   std::array<Checksum, kInputCount> checksums_;
 };

@@ -3,6 +3,7 @@
 #define STILLVOX_SERVER_MODELS_KINDS_H_
 
 #include <variant>
+
 #include "server/models/imported/kinds.h"
 #include "server/models/residual_unet/kind.h"
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+
 #include "absl/strings/str_cat.h"
 #include "server/models/files/field.h"
 

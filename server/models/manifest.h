@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+
 #include "absl/status/statusor.h"
 #include "server/engine/backend.h"
 #include "server/models/kinds.h"

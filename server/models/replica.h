@@ -4,8 +4,10 @@
 
 #include <c10/core/Device.h>
 #include <c10/util/Exception.h>
+
 #include <filesystem>
 #include <span>
+
 #include "server/engine/backend.h"
 #include "server/models/files/safetensors.h"
 

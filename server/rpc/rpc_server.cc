@@ -234,11 +234,9 @@ Executor NewRpcExecutor() {
              std::function<void()> function) { engine->Run(std::move(function)); };
 }
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Listen(const Options& options,
-                                                             CallRegistry& calls,
-                                                             const ModelStore& models,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Listen(const Options& options, Core& core,
                                                              const Tokens& tokens) {
-  auto server = std::make_unique<GrpcServer>(calls, models, tokens);
+  auto server = std::make_unique<GrpcServer>(core.calls(), core.models(), tokens);
   ABSL_RETURN_IF_ERROR(server->Start(options));
   return server;
 }

@@ -6,8 +6,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/engine/call_registry.h"
-#include "server/engine/model_store.h"
+#include "server/engine/core.h"
 #include "server/rpc/certificates.h"
 #include "server/rpc/tokens.h"
 #include "server/schedule/time.h"
@@ -17,7 +16,7 @@ namespace stillvox {
 // Runs functions on gRPC's threads.
 Executor NewRpcExecutor();
 
-// The gRPC server: DenoiseService, health and reflection.
+// The core's adapter for gRPC: DenoiseService, health and reflection.
 class RpcServer {
  public:
   struct Options {
@@ -29,9 +28,7 @@ class RpcServer {
   };
 
   // The references outlive the server. It starts as not ready.
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Listen(const Options& options,
-                                                           CallRegistry& calls,
-                                                           const ModelStore& models,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Listen(const Options& options, Core& core,
                                                            const Tokens& tokens);
 
   // Gives clients a moment to take what has been sent, then cancels what is still open.

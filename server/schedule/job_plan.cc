@@ -78,6 +78,15 @@ absl::Status CheckFitsModel(const JobSpec& spec, const Signature& signature) {
                    ", but this model takes ", signature.input_channels,
                    " channels at once; send that many along the channel axis");
   }
+  if (std::cmp_less(spec.frames, signature.min_frames)) {
+    return Invalid("shape.frames is ", spec.frames, ", but this model needs at least ",
+                   signature.min_frames, "; choose another model");
+  }
+  if (signature.joins_frames() && std::cmp_greater(spec.frames, signature.max_frames)) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("shape.frames is ", spec.frames, "; this model's limit is ",
+                     signature.max_frames, ", so send it in parts"));
+  }
   if (spec.noise_model == NoiseModel::kRician && !signature.removes_rician_bias) {
     return Invalid("noise_model is Rician, which this model has no mode for; leave it out");
   }
@@ -125,11 +134,15 @@ absl::StatusOr<std::vector<Output>> ResolveOutputs(const JobSpec& spec,
   return outputs;
 }
 
+int64_t InCacheLines(int64_t bytes) {
+  constexpr int64_t kCacheLine = 64;
+  return (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+}
+
 void LayOutMemory(JobPlan& plan) {
   const auto take = [&](int64_t bytes) {
-    constexpr int64_t kCacheLine = 64;
     const Region region{plan.bytes, bytes};
-    plan.bytes += (bytes + kCacheLine - 1) / kCacheLine * kCacheLine;
+    plan.bytes += InCacheLines(bytes);
     return region;
   };
   const JobSpec& spec = plan.spec;
@@ -145,13 +158,18 @@ void LayOutMemory(JobPlan& plan) {
     plan.foreground_scratch = take(ForegroundFinder::ScratchBytes(plan.extent));
   }
   for (Output& output : plan.outputs) {
-    output.region =
-        take(plan.stacks() * output.channels * plan.extent.voxels() * VoxelBytes(output.type));
+    output.region = take(plan.stacks() * plan.stack_frames() * output.channels *
+                         plan.extent.voxels() * VoxelBytes(output.type));
   }
   plan.seams =
       take(plan.stacks() * plan.grid.seam_values() * plan.parts() * plan.planes() * kFloat);
   plan.tile_noise = take(plan.tiles() * static_cast<int64_t>(sizeof(TileNoise)));
   plan.scales = take(plan.measures_scale() ? plan.stacks() * kFloat : 0);
+  if (plan.opening_pass() == Pass::kFirst) {
+    const FirstPassBytes bytes = plan.signature.first_pass(plan);
+    plan.findings = take(plan.tiles() * InCacheLines(bytes.findings));
+    plan.conclusion = take(bytes.conclusion);
+  }
 }
 
 }  // namespace
@@ -178,6 +196,12 @@ bool JobPlan::returns_sigma() const {
   return std::ranges::count(outputs, OutputKind::kSigma, &Output::kind) > 0;
 }
 
+NoiseChoice JobPlan::ChooseNoise(const ImageSoFar& image) const {
+  const bool open = spec.noise_model == NoiseModel::kUnspecified;
+  return open && signature.noise_policy != nullptr ? signature.noise_policy(spec, image)
+                                                   : NoiseChoice{spec.noise_model};
+}
+
 JobTile JobPlan::tile(int64_t index) const {
   const int64_t slabs = index / grid.tiles_per_slab();
   JobTile tile{slabs / grid.slabs(), slabs % grid.slabs(), index % grid.tiles_per_slab()};
@@ -188,13 +212,16 @@ JobTile JobPlan::tile(int64_t index) const {
 int64_t JobPlan::TilesWithin(int64_t slices) const {
   if (spec.mask_mode == MaskMode::kAutomatic && slices < this->slices()) return 0;
   const int64_t stack_slices = signature.input_channels * extent.z;
-  // A tile needs every channel, so only the slices of a stack's last one count.
+  // A tile needs every frame and channel, so only the slices of a stack's last volume count.
+  slices = std::max<int64_t>(slices - (stack_frames() - 1) * stacks() * stack_slices, 0);
   const int64_t last = measures_scale() ? 0 : slices % stack_slices - (stack_slices - extent.z);
   const int64_t slabs = slices / stack_slices * grid.slabs() + grid.SlabsWithin(last);
   return slabs * grid.tiles_per_slab();
 }
 
 int64_t JobPlan::SlicesFinishedBy(int64_t tiles, const Output& output) const {
+  // An output goes out in order, so a stack's later volumes wait for all of its first.
+  if (tiles == this->tiles()) return stacks() * stack_frames() * output.channels * extent.z;
   const int64_t slabs = tiles / grid.tiles_per_slab();
   return slabs / grid.slabs() * output.channels * extent.z +
          grid.SlicesFinishedBy(slabs % grid.slabs());
@@ -216,14 +243,12 @@ absl::StatusOr<JobPlan> PlanJob(JobSpec spec, const TileRule& rule, const Signat
   if (signature.sigma == SigmaUse::kNone) spec.sigma.reset();
   if (spec.raw || Parts(spec.voxel_type) == 2 || !signature.removes_rician_bias) {
     spec.noise_model = NoiseModel::kGaussian;
-  } else if (spec.noise_model == NoiseModel::kUnspecified &&
-             spec.voxel_type == VoxelType::kUint16) {
-    spec.noise_model = NoiseModel::kRician;
   }
   const Extent extent{static_cast<int64_t>(spec.x), static_cast<int64_t>(spec.y),
                       static_cast<int64_t>(spec.z)};
   const auto volumes = static_cast<int64_t>(spec.channels * spec.frames);
-  TilePlan grid(extent, rule, spec.tile_offset);
+  const auto frames = static_cast<int64_t>(signature.joins_frames() ? spec.frames : 1);
+  TilePlan grid(extent, rule.ForFrames(frames), spec.tile_offset);
   JobPlan plan{std::move(spec), signature, extent, volumes, std::move(grid), *std::move(outputs)};
   if (plan.tiles() > kMaxJobTiles) {
     return absl::ResourceExhaustedError(absl::StrCat("shape needs ", plan.tiles(),

@@ -56,24 +56,34 @@ struct TileNoise {
   // Summed over the live voxels.
   double sigma;
   int64_t live_voxels;
+  bool gaussian;
 };
 
-// A volume is one channel of one frame, and a stack is the volumes that the model takes at once.
-// Tiles are numbered in the order in which the upload completes them.
+// A volume is one channel of one frame, and a stack is the volumes that the model takes at once:
+// its input channels, of one frame or of all. Tiles are numbered in the order in which the upload
+// completes them.
 struct JobPlan {
   int parts() const { return Parts(spec.voxel_type); }
-  int64_t stacks() const { return volumes / signature.input_channels; }
+  int64_t stack_frames() const {
+    return signature.joins_frames() ? static_cast<int64_t>(spec.frames) : 1;
+  }
+  int64_t stacks() const { return volumes / (stack_frames() * signature.input_channels); }
+  // Where a stack's frame and channel lie among the volumes of an array with `channels` a stack.
+  int64_t VolumeIndex(int64_t stack, int64_t frame, int64_t channel, int64_t channels) const {
+    return (frame * stacks() + stack) * channels + channel;
+  }
   int64_t voxels() const { return volumes * extent.voxels(); }
   int64_t slices() const { return volumes * extent.z; }
   int64_t tiles() const { return stacks() * grid.slabs() * grid.tiles_per_slab(); }
-  // What a tile counts for in a batch: its voxels, through both parts and all channels.
+  // What a tile counts for in a batch: its voxels, through all parts, frames and channels.
   int64_t SizeOf(const JobTile& tile) const {
-    return tile.box.voxels() * parts() * signature.widest();
+    return tile.box.voxels() * parts() * stack_frames() * signature.widest();
   }
   bool returns_sigma() const;
-  // The arrays that a part of a tile yields: its result's channels, then those of its sigma.
+  // The arrays that a part of a tile yields: its result's volumes, then those of its sigma.
   int64_t planes() const {
-    return signature.output_channels() + (returns_sigma() ? signature.input_channels : 0);
+    return stack_frames() *
+           (signature.output_channels() + (returns_sigma() ? signature.input_channels : 0));
   }
   bool estimates_sigma() const {
     return signature.sigma == SigmaUse::kGivenOrEstimated && !spec.sigma &&
@@ -83,6 +93,8 @@ struct JobPlan {
   bool measures_scale() const {
     return signature.needs_intensity_scale && spec.intensity_scale == 0 && !spec.raw;
   }
+  Pass opening_pass() const { return signature.first_pass != nullptr ? Pass::kFirst : Pass::kMain; }
+  NoiseChoice ChooseNoise(const ImageSoFar& image) const;
   const Region& input(Input which) const { return inputs[static_cast<int>(which)]; }
 
   JobTile tile(int64_t index) const;
@@ -108,6 +120,9 @@ struct JobPlan {
   Region tile_noise;
   // A float for each stack, if the job measures its intensity scale.
   Region scales;
+  // Of a first pass. The findings are in equal shares, one for each tile, on whole cache lines.
+  Region findings;
+  Region conclusion;
   // All the memory that the job needs.
   int64_t bytes = 0;
 };

@@ -7,6 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "server/schedule/job_spec.h"
+
 namespace stillvox {
 
 enum class SigmaUse { kGivenOrEstimated, kGiven, kNone };
@@ -16,8 +18,41 @@ struct MapInfo {
   int64_t channels = 1;
 };
 
-// The defaults describe the default model.
+// What the upload has shown of a job's image.
+struct ImageSoFar {
+  bool has_negative = false;
+  bool complete = false;
+};
+
+// The noise model that a job's tiles run with.
+struct NoiseChoice {
+  // Unspecified leaves it to the model, tile by tile.
+  NoiseModel model = NoiseModel::kUnspecified;
+  // Until it is settled, results are held back. If the model changes, the job starts again.
+  bool settled = true;
+};
+
+// It must be settled once the image is complete, and stay as it is once it is settled.
+using NoisePolicy = NoiseChoice (*)(const JobSpec& spec, const ImageSoFar& image);
+
+// A model with a first pass sees every tile twice.
+enum class Pass { kFirst, kMain };
+
+// The host memory of a job's first pass, which counts towards the job's size.
+struct FirstPassBytes {
+  // For what the model finds in each tile.
+  int64_t findings = 0;
+  // For what it concludes from them all.
+  int64_t conclusion = 0;
+};
+
+struct JobPlan;
+using FirstPassSize = FirstPassBytes (*)(const JobPlan& plan);
+
+// A tile is [frames, channels, z, y, x]. The defaults describe a model that denoises one real
+// volume at a time.
 struct Signature {
+  bool joins_frames() const { return max_frames > 1; }
   bool denoises() const { return maps.empty(); }
 
   int64_t output_channels() const {
@@ -37,6 +72,20 @@ struct Signature {
   int64_t input_channels = 1;
   // In the order of the network's channels. None if the model returns its input denoised.
   std::vector<MapInfo> maps;
+
+  // If `max_frames` is above 1, a tile has all frames of its job, which must be within these, and
+  // is smaller in space the more there are. Otherwise each frame has tiles of its own.
+  int64_t min_frames = 1;
+  int64_t max_frames = 1;
+  // Whether both parts of a complex tile come in one task, or each in one of its own.
+  bool takes_complex = false;
+  // Whether a task comes with the job's mask. No voxel outside it then has a say in any inside.
+  bool takes_mask = false;
+  // Asked, as the image arrives, if the header leaves the noise model open. Without one the model
+  // chooses for each tile.
+  NoisePolicy noise_policy = nullptr;
+  // Set by a model that needs a first pass over the whole job.
+  FirstPassSize first_pass = nullptr;
 };
 
 }  // namespace stillvox

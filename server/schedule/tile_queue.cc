@@ -39,11 +39,13 @@ std::vector<TileQueue::Pick> TileQueue::NextBatch(const BatchLimits& limits) {
   if (tiles_ == 0) return batch;
   std::deque<Entry*>& entries = ChooseLane().entries;
   const void* model = entries.front()->model;
+  const Pass pass = entries.front()->pass;
   int64_t voxels = 0;
   for (size_t i = 0; i < entries.size() && std::ssize(batch) < limits.tiles;) {
     Entry& entry = *entries[i];
     const int64_t size = entry.plan->SizeOf(entry.plan->tile(entry.next));
-    if (entry.model != model || (!batch.empty() && voxels + size > limits.voxels)) {
+    if (entry.model != model || entry.pass != pass ||
+        (!batch.empty() && voxels + size > limits.voxels)) {
       ++i;
       continue;
     }

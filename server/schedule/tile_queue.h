@@ -11,16 +11,17 @@
 namespace stillvox {
 
 struct BatchLimits {
-  // Counted through a tile's parts and channels. A tile that is larger than this runs alone.
+  // Counted through a tile's parts, frames and channels. A tile that is larger than this runs
+  // alone.
   int64_t voxels = 0;
   int64_t tiles = 0;
 };
 
 // Decides which tiles run next.
 //
-// A batch holds tiles of one priority and one model. The highest priority goes first, but after
-// kMaxStreak batches in a row it leaves one to those below. Jobs of one priority run in order of
-// arrival, and a job that has had kTurnVoxels goes to the back. Not thread-safe.
+// A batch holds tiles of one priority, one model and one pass. The highest priority goes first, but
+// after kMaxStreak batches in a row it leaves one to those below. Jobs of one priority run in order
+// of arrival, and a job that has had kTurnVoxels goes to the back. Not thread-safe.
 class TileQueue {
  public:
   static constexpr int kMaxStreak = 8;
@@ -31,6 +32,7 @@ class TileQueue {
     const JobPlan* plan = nullptr;
     // Only compared.
     const void* model = nullptr;
+    Pass pass = Pass::kMain;
     // The tiles from `next` to `ready` are queued.
     int64_t next = 0;
     int64_t ready = 0;

@@ -20,7 +20,7 @@ struct TileRule {
   int64_t multiple = 1;
   // Neighbouring tiles share at least this many voxels, across which they are blended.
   int64_t overlap = 0;
-  // The most voxels in one tile, padding included.
+  // The most voxels in one tile, with its padding and through all of its frames.
   int64_t max_voxels = 0;
   // Unless zero: the network takes this extent only, and pads a smaller tile up to it.
   Extent fixed;
@@ -28,6 +28,13 @@ struct TileRule {
   int64_t column = 1;
 
   constexpr bool is_fixed() const { return fixed != Extent{}; }
+
+  // The rule for one frame of a tile that has this many.
+  constexpr TileRule ForFrames(int64_t frames) const {
+    TileRule rule = *this;
+    rule.max_voxels /= frames;
+    return rule;
+  }
 };
 
 }  // namespace stillvox

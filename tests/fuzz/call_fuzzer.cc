@@ -41,7 +41,7 @@ void CheckSuccess(const Answer& answer, const std::vector<std::byte>& image, boo
   }
 }
 
-void RunSteps(Core& core, Bytes steps) {
+void RunSteps(TestCore& core, Bytes steps) {
   FakeClient client(core);
   std::vector<std::byte> image;
   bool image_is_known = true;
@@ -72,7 +72,7 @@ void RunSteps(Core& core, Bytes steps) {
       client.SetReading(step == kResume);
     } else if (step == kWait) {
       core.clock.Advance(Seconds(20));
-      core.calls.CheckStalls();
+      core.calls().CheckStalls();
     } else if (step == kCancel) {
       client.Cancel();
     }
@@ -87,12 +87,12 @@ void RunSteps(Core& core, Bytes steps) {
   }
 }
 
-Core& SharedCore() {
+TestCore& SharedCore() {
   // Protobuf logs every string that is not UTF-8.
   absl::SetMinLogLevel(absl::LogSeverityAtLeast::kFatal);
-  static Core core({.model = {.tiling = {2, 2, 1000}},
-                    .engine = {.workers_per_device = 2},
-                    .memory_budget = 128 << 10});
+  static TestCore core({.model = {.tiling = {2, 2, 1000}},
+                        .engine = {.workers_per_device = 2},
+                        .memory_budget = 128 << 10});
   // The fake's magic voxels would hang or break the engine for every later input.
   core.runtime.SetHook([](std::span<TileTask> tiles) {
     const auto fatal = [](const TileTask& tile) {
@@ -107,7 +107,7 @@ Core& SharedCore() {
 }  // namespace stillvox::testing
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
-  stillvox::testing::Core& core = stillvox::testing::SharedCore();
+  stillvox::testing::TestCore& core = stillvox::testing::SharedCore();
   stillvox::testing::RunSteps(core, std::as_bytes(std::span(data, size)));
   // A leak shows as a timeout.
   while (!core.idle()) std::this_thread::yield();

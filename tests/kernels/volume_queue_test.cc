@@ -176,6 +176,16 @@ TEST_P(QueueTest, AHoleIsFilledFromItsRimAndZeroDeepInside) {
   }
 }
 
+TEST_P(QueueTest, AHoleIsNotFilledFromWhatIsExcluded) {
+  const std::vector<float> line = {100, NAN, 4, 6};
+  const Box box{{1, 0, 0}, {4, 1, 1}};
+  float* values = device_.Put(line);
+  device_.queue->Run(
+      Exclude{box, values, device_.Put(std::vector<uint8_t>{1, 0, 1, 1, 9}), Line(5)});
+  device_.queue->FillHoles(box.extent, values, device_.Put(line));
+  EXPECT_THAT(device_.Get<float>(values, 4), ElementsAre(4, 4, 4, 6));
+}
+
 TEST_P(QueueTest, OneTileFadesSmoothlyIntoTheNextAlongEachAxis) {
   for (const auto axis : kAxes) {
     Finish finish = LineOf({0, 0, 0, 0, 256, 256, 256, 256}, VoxelType::kFloat32);

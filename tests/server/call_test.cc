@@ -26,7 +26,7 @@ struct Volume {
 
   std::span<const std::byte> bytes() const { return std::as_bytes(std::span(voxels)); }
 
-  Answer Run(Core& core) const {
+  Answer Run(TestCore& core) const {
     FakeClient client(core);
     client.SendJob(spec, bytes());
     return client.AwaitEnd();
@@ -39,26 +39,26 @@ struct Volume {
 // Its result depends on each tile as a whole, so that a wrong cut or blend shows.
 const FakeModelSpec kByTile{.tiling = {2, 2, 1000}, .mean_gain = 0.01F};
 
-void ExpectIdle(const Core& core) {
+void ExpectIdle(const TestCore& core) {
   EXPECT_TRUE(Eventually([&] { return core.idle(); }));
 }
 
-void Advance(Core& core, double seconds) {
+void Advance(TestCore& core, double seconds) {
   core.clock.Advance(Seconds(seconds));
-  core.calls.CheckStalls();
+  core.calls().CheckStalls();
 }
 
 TEST(CallTest, BitsDoNotDependOnWorkersDevicesOrCancelledMates) {
   const std::vector<Volume> volumes = {{23, 19, 31, 1}, {8, 8, 8, 2}, {3, 50, 41, 3}};
   std::vector<std::vector<float>> alone;
   alone.reserve(volumes.size());
-  Core single({.model = kByTile});
+  TestCore single({.model = kByTile});
   for (const Volume& volume : volumes) alone.push_back(volume.Run(single).output());
 
-  Core core({.model = kByTile,
-             .engine = {.workers_per_device = 3, .batch = {3000, 8}},
-             .devices = 2,
-             .memory_budget = 1 << 20});
+  TestCore core({.model = kByTile,
+                 .engine = {.workers_per_device = 3, .batch = {3000, 8}},
+                 .devices = 2,
+                 .memory_budget = 1 << 20});
   std::atomic<int> right = 0;
   const auto send_jobs = [&](int seed) {
     std::mt19937 random(seed);
@@ -79,7 +79,7 @@ TEST(CallTest, BitsDoNotDependOnWorkersDevicesOrCancelledMates) {
         rest = rest.subspan(size);
       }
       client.CloseInput();
-      core.calls.CheckStalls();
+      core.calls().CheckStalls();
       const Answer answer = client.AwaitEnd();
       if (answer.ending->status.ok()) {
         EXPECT_EQ(answer.output(), alone[index]);
@@ -98,7 +98,8 @@ TEST(CallTest, BitsDoNotDependOnWorkersDevicesOrCancelledMates) {
 }
 
 TEST(CallTest, OneQueueFeedsEveryWorkerOfEveryDevice) {
-  Core core({.model = kByTile, .engine = {.workers_per_device = 2, .batch = {0, 1}}, .devices = 2});
+  TestCore core(
+      {.model = kByTile, .engine = {.workers_per_device = 2, .batch = {0, 1}}, .devices = 2});
   const Volume volume(20, 20, 20);
   core.runtime.Hold();
   FakeClient client(core);
@@ -107,12 +108,12 @@ TEST(CallTest, OneQueueFeedsEveryWorkerOfEveryDevice) {
   core.clock.Advance(Seconds(3));
   core.runtime.Release();
   EXPECT_TRUE(client.AwaitEnd().ending->status.ok());
-  for (const auto& device : core.engine->stats().devices) EXPECT_EQ(device.busy, Seconds(3));
+  for (const auto& device : core.engine().stats().devices) EXPECT_EQ(device.busy, Seconds(3));
 }
 
 TEST(CallTest, ALateNegativeVoxelRedoesTheTilesThatRanAsRician) {
-  Core core({.model = {.tiling = {2, 2, 1000}, .rician_shift = 1},
-             .engine = {.workers_per_device = 2, .batch = {0, 1}}});
+  TestCore core({.model = {.tiling = {2, 2, 1000}, .rician_shift = 1},
+                 .engine = {.workers_per_device = 2, .batch = {0, 1}}});
   Volume volume(8, 8, 200);
   volume.spec.noise_model = NoiseModel::kUnspecified;
   volume.voxels.back() = -1;
@@ -129,7 +130,7 @@ TEST(CallTest, ALateNegativeVoxelRedoesTheTilesThatRanAsRician) {
 }
 
 TEST(CallTest, TilesOfAirDoNotRunAndTheRestAreCropped) {
-  Core core({.model = {.tiling = {4, 4, 32768}, .shift = 1}});
+  TestCore core({.model = {.tiling = {4, 4, 32768}, .shift = 1}});
   std::vector<Extent> extents;
   core.runtime.SetHook([&](std::span<TileTask> tiles) {
     for (const TileTask& tile : tiles) extents.push_back(tile.extent);
@@ -151,7 +152,7 @@ TEST(CallTest, TilesOfAirDoNotRunAndTheRestAreCropped) {
 }
 
 TEST(CallTest, ASlowClientIsNotAStalledOne) {
-  Core core;
+  TestCore core;
   const Volume volume(128, 128, 64);
   FakeClient client(core);
   client.SendHeader(volume.spec);
@@ -164,7 +165,7 @@ TEST(CallTest, ASlowClientIsNotAStalledOne) {
 }
 
 TEST(CallTest, WaitingOnTheServerIsNotAStall) {
-  Core core({.memory_budget = 64 << 10});
+  TestCore core({.memory_budget = 64 << 10});
   const Volume volume(18, 18, 18);
   core.runtime.Hold();
   FakeClient computing(core), waiting(core);
@@ -173,7 +174,7 @@ TEST(CallTest, WaitingOnTheServerIsNotAStall) {
   waiting.SendHeader(volume.spec);
   core.runtime.AwaitHeld();
   // The acceptance is a write, and must have ended before the clock jumps.
-  core.Settle();
+  core.pool.AwaitIdle();
   Advance(core, 800);
   EXPECT_FALSE(waiting.answer().accepted);
   core.runtime.Release();
@@ -185,7 +186,7 @@ TEST(CallTest, WaitingOnTheServerIsNotAStall) {
 }
 
 TEST(CallTest, AReaderThatStopsHoldsNoWorkerAndTimesOut) {
-  Core core;
+  TestCore core;
   const Volume volume(40, 40, 40);
   FakeClient deaf(core);
   deaf.SetReading(false);
@@ -199,26 +200,26 @@ TEST(CallTest, AReaderThatStopsHoldsNoWorkerAndTimesOut) {
 }
 
 TEST(CallTest, AnErrorReachesAClientThatWritesEverythingFirst) {
-  Core core;
+  TestCore core;
   const Volume volume(4, 4, 4);
   FakeClient client(core);
   client.SetReading(false);
   client.SendHeader(volume.spec);
   for (int i = 0; i < 5; ++i) EXPECT_TRUE(client.SendChunk(volume.bytes()));
-  EXPECT_TRUE(Eventually([&] { return core.memory.stats().reserved == 0; }));
+  EXPECT_TRUE(Eventually([&] { return core.memory().stats().reserved == 0; }));
   client.SetReading(true);
   EXPECT_THAT(client.AwaitEnd().ending->status.message(), HasSubstr("too long"));
 }
 
 TEST(CallTest, TheBacklogAndTheRetryHintFollowThePace) {
-  Core core({.engine = {.batch = {0, 1}}, .memory_budget = 80 << 10});
+  TestCore core({.engine = {.batch = {0, 1}}, .memory_budget = 80 << 10});
   core.runtime.SetHook([&](auto) { return core.clock.Advance(Seconds(1)), absl::OkStatus(); });
   Volume volume(10, 10, 10);
   ASSERT_TRUE(volume.Run(core).summary);
   volume.spec.frames = 7;
   FakeClient admitted(core), waiting(core), refused(core);
   for (FakeClient* client : {&admitted, &waiting, &refused}) client->SendHeader(volume.spec);
-  EXPECT_NEAR(core.engine->Backlog().count(), 7, 1e-6);
+  EXPECT_NEAR(core.engine().Backlog().count(), 7, 1e-6);
   EXPECT_NEAR(refused.AwaitEnd().ending->retry_after->count(), 7, 1e-6);
 }
 
@@ -267,9 +268,9 @@ TEST(JobMemoryTest, LocksABlockOnceWhenItIsReusedAndUnlocksItBeforeUnmapping) {
 
 TEST(JobMemoryTest, UnlockingThatHangsHoldsUpOnlyTheJobThatNeedsTheRoom) {
   std::latch device(1);
-  Core core({.memory_budget = 1 << 20});
+  TestCore core({.memory_budget = 1 << 20});
   for (int job = 0; job < 2; ++job) {
-    const auto lease = core.memory.Request(600'000, false, nullptr);
+    const auto lease = core.memory().Request(600'000, false, nullptr);
     ASSERT_TRUE(lease->Map().ok());
     lease->PageLock([&](std::span<std::byte> block) {
       return std::shared_ptr<void>(block.data(), [&](void*) { device.wait(); });
@@ -279,7 +280,7 @@ TEST(JobMemoryTest, UnlockingThatHangsHoldsUpOnlyTheJobThatNeedsTheRoom) {
   FakeClient client(core);
   client.SendHeader(large.spec);
   Advance(core, 100);
-  core.memory.Trim();
+  core.memory().Trim();
   EXPECT_EQ(small.Run(core).output(), small.voxels);
   EXPECT_FALSE(client.answer().accepted);
   device.count_down();
@@ -288,7 +289,7 @@ TEST(JobMemoryTest, UnlockingThatHangsHoldsUpOnlyTheJobThatNeedsTheRoom) {
   EXPECT_EQ(client.AwaitEnd().output(), large.voxels);
 }
 
-float ShiftOf(Core& core, const char* name, uint32_t version = 0) {
+float ShiftOf(TestCore& core, const char* name, uint32_t version = 0) {
   Volume volume(1, 1, 1);
   volume.spec.model = name;
   volume.spec.model_version = version;
@@ -298,40 +299,40 @@ float ShiftOf(Core& core, const char* name, uint32_t version = 0) {
 
 TEST(ModelStoreTest, FollowsTheFolderAndKeepsWhatWorks) {
   namespace fs = std::filesystem;
-  Core core;
+  TestCore core;
   const fs::path& root = core.folder.path();
   WriteFakeModel(root / "b/2", {.name = "b", .version = 2, .shift = 2});
   WriteFakeModel(root / ".hidden", {.name = "b", .version = 9});
-  EXPECT_THAT(core.RefreshModels().loaded, SizeIs(1));
-  EXPECT_THAT(core.RefreshModels().loaded, SizeIs(0));
+  EXPECT_THAT(core.RefreshModels(false).loaded, SizeIs(1));
+  EXPECT_THAT(core.RefreshModels(false).loaded, SizeIs(0));
   EXPECT_EQ(ShiftOf(core, ""), 0);
   EXPECT_EQ(ShiftOf(core, "b"), 2);
 
   WriteFakeModel(root / "twin", {.name = "b", .version = 2, .shift = 5});
-  EXPECT_THAT(core.RefreshModels().errors.at(0).message(), HasSubstr("is also in"));
-  EXPECT_THAT(core.RefreshModels().errors, SizeIs(0));
+  EXPECT_THAT(core.RefreshModels(false).errors.at(0).message(), HasSubstr("is also in"));
+  EXPECT_THAT(core.RefreshModels(false).errors, SizeIs(0));
   fs::remove_all(root / "b");
-  EXPECT_THAT(core.RefreshModels().dropped, SizeIs(1));
+  EXPECT_THAT(core.RefreshModels(false).dropped, SizeIs(1));
   EXPECT_EQ(ShiftOf(core, "b"), 5);
 
   // A version is replaced by a broken one in another folder.
   fs::rename(root / "twin", root / "next");
   std::ofstream(root / "next/manifest.json") << "{";
-  EXPECT_THAT(core.RefreshModels().errors, SizeIs(1));
+  EXPECT_THAT(core.RefreshModels(false).errors, SizeIs(1));
   EXPECT_EQ(ShiftOf(core, "b"), 5);
   WriteFakeModel(root / "next", {.name = "b", .version = 3, .shift = 3});
   fs::remove_all(root / "model");
-  EXPECT_THAT(core.RefreshModels().dropped, SizeIs(2));
+  EXPECT_THAT(core.RefreshModels(false).dropped, SizeIs(2));
   EXPECT_EQ(ShiftOf(core, "b", 2), -1);
   EXPECT_EQ(ShiftOf(core, ""), 3);
 
   fs::remove_all(root / "next");
-  EXPECT_EQ(core.RefreshModels().errors.at(0).code(), Code::kNotFound);
+  EXPECT_EQ(core.RefreshModels(false).errors.at(0).code(), Code::kNotFound);
   EXPECT_EQ(ShiftOf(core, ""), 3);
 }
 
 TEST(ModelCheckTest, ADeviceOrWorkerThatComputesWronglyIsCaught) {
-  Core core({.engine = {.workers_per_device = 2}});
+  TestCore core({.engine = {.workers_per_device = 2}});
   FakeRuntime reference;
   const auto error_if_runs_are_off_by = [&](std::deque<float> errors) {
     core.runtime.SetHook([&](std::span<TileTask> tiles) {
@@ -340,7 +341,7 @@ TEST(ModelCheckTest, ADeviceOrWorkerThatComputesWronglyIsCaught) {
       return absl::OkStatus();
     });
     WriteFakeModel(core.folder.path() / std::to_string(errors.back()), {.name = "new"});
-    const std::vector<absl::Status> found = core.RefreshModels(&reference).errors;
+    const std::vector<absl::Status> found = core.RefreshModels(false, &reference).errors;
     return found.empty() ? "" : found[0].ToString();
   };
   EXPECT_THAT(error_if_runs_are_off_by({10, 10}), HasSubstr("that of the CPU"));

@@ -38,7 +38,7 @@ TEST(StagedTileTest, TheMostDemandingTilesAndSeamsFitTheirStagingMemory) {
     std::vector<std::byte> staging(StagingBytes({plan.SizeOf(plan.tile(0)), 1}));
     for (int64_t index = 0; index < plan.tiles(); ++index) {
       std::span<std::byte> rest = staging;
-      const StagedTile tile(data, index, false, *queue, rest);
+      const StagedTile tile(data, index, Pass::kMain, NoiseModel::kGaussian, *queue, rest);
       EXPECT_LT(rest.size(), staging.size() / 4);
       tile.Store(tile.tasks());
       BlendSeamsBelow(data, index, *queue, staging);
@@ -69,7 +69,8 @@ class SeamFaultTest : public ::testing::Test {
 
   std::atomic<int> waits_ = 0;
   std::latch reached_{1}, released_{1};
-  Core core_{{.model = {.tiling = {2, 2, 1024}, .rician_shift = 1}, .engine = {.batch = {0, 1}}}};
+  TestCore core_{
+      {.model = {.tiling = {2, 2, 1024}, .rician_shift = 1}, .engine = {.batch = {0, 1}}}};
   JobSpec spec_{.x = 8, .y = 8, .z = 30, .noise_model = NoiseModel::kGaussian};
   std::vector<float> image_ = std::vector<float>(64 * 30);
   FakeClient client_{core_};
@@ -88,7 +89,7 @@ TEST_F(SeamFaultTest, ALostDeviceStopsTheEngine) {
   AtTheSeam([](Outcome& outcome) { outcome = {"a fake error", true}; });
   client_.SendJob(spec_, bytes());
   EXPECT_TRUE(absl::IsUnavailable(client_.AwaitEnd().ending->status));
-  EXPECT_FALSE(core_.engine->CheckHealth().ok());
+  EXPECT_FALSE(core_.Tick().ok());
 }
 
 TEST_F(SeamFaultTest, TheWatchdogSeesAHangAndTheJobKeepsItsMemoryUntilTheDeviceLetsGo) {
@@ -96,9 +97,9 @@ TEST_F(SeamFaultTest, TheWatchdogSeesAHangAndTheJobKeepsItsMemoryUntilTheDeviceL
   client_.SendJob(spec_, bytes());
   reached_.wait();
   core_.clock.Advance(Seconds(901));
-  EXPECT_THAT(core_.engine->CheckHealth().message(), HasSubstr("--watchdog-timeout"));
+  EXPECT_THAT(core_.Tick().message(), HasSubstr("--watchdog-timeout"));
   EXPECT_LE(client_.AwaitEnd().tiles_done, 1);
-  EXPECT_GT(core_.memory.stats().reserved, 0);
+  EXPECT_GT(core_.memory().stats().reserved, 0);
   released_.count_down();
   EXPECT_TRUE(Eventually([&] { return core_.idle(); }));
 }

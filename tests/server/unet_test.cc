@@ -59,14 +59,15 @@ class UNetTest : public testing::TestWithParam<at::DeviceType> {
                           masked ? bricks.numel() : 0);
     return unet(features.to(device, device.is_cpu() ? at::kFloat : at::kHalf)
                     .contiguous(at::MemoryFormat::ChannelsLast3d),
-                conditions_.narrow(0, first, items).to(device), bytes).head
-        .to(at::kCPU, at::kFloat)
+                conditions_.narrow(0, first, items).to(device), bytes)
+        .head.to(at::kCPU, at::kFloat)
         .masked_fill(dead, 0);
   }
 
   const c10::InferenceMode inference_;
   const std::string bytes_ = ReadModelFile("weights.safetensors");
-  const UNetSpec spec_ = std::get<residual_unet::Kind>(ParseManifest(ReadModelFile("manifest.json"))->kind).unet;
+  const UNetSpec spec_ =
+      std::get<residual_unet::Kind>(ParseManifest(ReadModelFile("manifest.json"))->kind).unet;
   at::Tensor features_;
   at::Tensor conditions_;
   at::Tensor bricks_;
@@ -115,7 +116,8 @@ class WideWeights {
     Add("complex_heads.1.weight", {1, kWindow});
   }
 
-  UNet Load(UNet (*form)(Weights&, const UNetSpec&), const UNetSpec& spec, at::Device device) const {
+  UNet Load(UNet (*form)(Weights&, const UNetSpec&), const UNetSpec& spec,
+            at::Device device) const {
     Weights weights(stored_, device);
     UNet unet = form(weights, spec);
     weights.CheckAllTaken();
@@ -128,7 +130,10 @@ class WideWeights {
   void Add(const std::string& name, const std::vector<int64_t>& shape) {
     const double scale = shape.size() == 2 ? 1 / std::sqrt(shape[1]) : 1;
     const at::Tensor& values = values_.emplace_back((at::randn(shape) * scale).to(at::kHalf));
-    stored_["other." + name] = {StoredTensor::Type::kFloat16, shape, {static_cast<const char*>(values.const_data_ptr()), values.nbytes()}};
+    stored_["other." + name] = {
+        StoredTensor::Type::kFloat16,
+        shape,
+        {static_cast<const char*>(values.const_data_ptr()), values.nbytes()}};
   }
 
   std::vector<at::Tensor> values_;
@@ -139,7 +144,15 @@ TEST_P(UNetTest, BothFormsTakeOtherStemsHeadsAndConditions) {
   const at::Tensor dead = ~VoxelMask(bricks_, 0, features_.sizes().slice(2)).unsqueeze(1);
   const std::span bricks(static_cast<const uint8_t*>(bricks_.const_data_ptr()), bricks_.numel());
   for (const auto& [inputs, outputs] : {std::pair(4, 32), std::pair(32, 1)}) {
-    const UNetSpec spec = {.levels = {{32, 1, 0}}, .groups = 8, .embedding = 16, .window = 3, .prefix = "other.", .conditions = 13, .stem_inputs = inputs, .head_outputs = outputs, .complex = true};
+    const UNetSpec spec = {.levels = {{32, 1, 0}},
+                           .groups = 8,
+                           .embedding = 16,
+                           .window = 3,
+                           .prefix = "other.",
+                           .conditions = 13,
+                           .stem_inputs = inputs,
+                           .head_outputs = outputs,
+                           .complex = true};
     ASSERT_TRUE(UNet::CanFuse(spec));
     const WideWeights weights(spec);
     const UNet layered = weights.Load(UNet::Layered, spec, at::kCPU);
@@ -152,13 +165,20 @@ TEST_P(UNetTest, BothFormsTakeOtherStemsHeadsAndConditions) {
     // The heads' channels side by side.
     const auto run = [&](const UNet& unet, at::Device device, bool masked, bool complex) {
       const auto put = [&](const at::Tensor& x) {
-        return (masked ? x.masked_fill(dead, 0) : x).to(device, device.is_cpu() ? at::kFloat : at::kHalf).contiguous(at::MemoryFormat::ChannelsLast3d);
+        return (masked ? x.masked_fill(dead, 0) : x)
+            .to(device, device.is_cpu() ? at::kFloat : at::kHalf)
+            .contiguous(at::MemoryFormat::ChannelsLast3d);
       };
-      const UNet::Result result = unet(put(features), conditions.to(device), bricks.first(masked ? bricks.size() : 0), complex ? put(features_) : at::Tensor());
+      const UNet::Result result =
+          unet(put(features), conditions.to(device), bricks.first(masked ? bricks.size() : 0),
+               complex ? put(features_) : at::Tensor());
       EXPECT_TRUE(result.head.is_contiguous(at::MemoryFormat::ChannelsLast3d));
       EXPECT_EQ(result.complex_heads[1].defined(), complex);
-      const at::Tensor all = complex ? at::cat({result.head, result.complex_heads[0], result.complex_heads[1]}, 1) : result.head;
-      return masked ? all.to(at::kCPU, at::kFloat).masked_fill(dead, 0) : all.to(at::kCPU, at::kFloat);
+      const at::Tensor all =
+          complex ? at::cat({result.head, result.complex_heads[0], result.complex_heads[1]}, 1)
+                  : result.head;
+      return masked ? all.to(at::kCPU, at::kFloat).masked_fill(dead, 0)
+                    : all.to(at::kCPU, at::kFloat);
     };
     const auto distance = [](const at::Tensor& a, const at::Tensor& b) {
       return ((a - b).norm(2, {0, 2, 3, 4}) / b.norm(2, {0, 2, 3, 4})).max().item<float>();

@@ -4,8 +4,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "server/engine/model_check.h"
-
 namespace stillvox::testing {
 
 void Require(bool holds, const char* rule) {
@@ -14,61 +12,26 @@ void Require(bool holds, const char* rule) {
   std::abort();
 }
 
-Core::Core(const CoreOptions& options)
-    : runtime(options.devices),
-      memory(options.memory_budget, clock.clock()),
-      models(folder.path(), "default"),
-      engine(std::in_place, options.engine, clock.clock(), static_cast<Observer&>(*this)),
-      calls({*engine, memory, models, *this, clock.clock(),
-             [this](std::function<void()> function) { Post(std::move(function)); }},
-            options.max_calls) {
-  for (int i = 0; i < 2; ++i) {
-    threads_.emplace_back([this](const std::stop_token& stop) {
-      std::unique_lock lock(mutex_);
-      while (posted_.wait(lock, stop, [this] { return !functions_.empty(); })) {
-        std::function<void()> function = std::move(functions_.front());
-        functions_.pop_front();
-        lock.unlock();
-        std::exchange(function, nullptr)();
-        --unfinished_;
-        lock.lock();
-      }
-    });
-  }
+TestCore::TestCore(const CoreOptions& options)
+    : Surroundings(options.devices),
+      Core({.models = folder.path(),
+            .engine = options.engine,
+            .memory_budget = options.memory_budget,
+            .max_calls = options.max_calls},
+           clock.clock(), pool.executor(), *this) {
   WriteFakeModel(folder.path() / "model", options.model);
-  Require(engine->Start(runtime).ok() && RefreshModels().errors.empty(), "the core starts");
-  calls.Serve();
+  Require(Start(runtime).ok() && RefreshModels(false).errors.empty(), "the core starts");
+  calls().Serve();
 }
 
-Core::~Core() {
-  runtime.Release();
-  engine.reset();
+bool TestCore::idle() const {
+  const Engine::Stats stats = engine().stats();
+  return calls().open_calls() == 0 && stats.jobs == 0 && stats.queued_tiles == 0 &&
+         memory().stats().reserved == 0 && memory().stats().waiting_jobs == 0;
 }
 
-ModelStore::Changes Core::RefreshModels(Runtime* reference) {
-  return models.Refresh(
-      [&](const auto& path) { return LoadCheckedModel(path, runtime, reference, *engine); }, false);
-}
-
-void Core::Post(std::function<void()> function) {
-  const std::lock_guard lock(mutex_);
-  ++unfinished_;
-  functions_.push_back(std::move(function));
-  posted_.notify_one();
-}
-
-bool Core::idle() const {
-  const Engine::Stats stats = engine->stats();
-  return calls.open_calls() == 0 && stats.jobs == 0 && stats.queued_tiles == 0 &&
-         memory.stats().reserved == 0 && memory.stats().waiting_jobs == 0;
-}
-
-void Core::Settle() {
-  while (unfinished_ > 0) std::this_thread::yield();
-}
-
-FakeClient::FakeClient(Core& core) : core_(core) {
-  core.calls.Open(*this, "test", absl::OkStatus(), call_);
+FakeClient::FakeClient(TestCore& core) : core_(core) {
+  core.calls().Open(*this, "test", absl::OkStatus(), call_);
 }
 
 FakeClient::~FakeClient() {
@@ -158,7 +121,7 @@ void FakeClient::Write(Response response) {
 
 void FakeClient::EndWriteIfRead() {
   if (!reading_ || !std::exchange(write_is_blocked_, false)) return;
-  core_.Post([this, call = call_] {
+  core_.pool.Post([this, call = call_] {
     {
       const std::lock_guard lock(mutex_);
       write_in_flight_ = false;

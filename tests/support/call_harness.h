@@ -1,20 +1,18 @@
-// The engine and its calls without gRPC, for tests that run under TSan or a fuzzer.
+// The core without gRPC, for tests that run under TSan or a fuzzer.
 #ifndef STILLVOX_TESTS_SUPPORT_CALL_HARNESS_H_
 #define STILLVOX_TESTS_SUPPORT_CALL_HARNESS_H_
 
-#include <atomic>
 #include <condition_variable>
 #include <cstring>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
-#include <thread>
 #include <vector>
 
-#include "server/engine/call_registry.h"
+#include "server/engine/core.h"
+#include "server/engine/thread_pool.h"
 #include "tests/support/fake_clock.h"
 #include "tests/support/fake_runtime.h"
 #include "tests/support/temp_folder.h"
@@ -32,36 +30,26 @@ struct CoreOptions {
   int64_t max_calls = 1024;
 };
 
-// Everything below the RPC layer, serving, with two threads in place of gRPC's.
-class Core : private Observer {
- public:
-  explicit Core(const CoreOptions& options = {});
-  ~Core() override;
-
-  void Post(std::function<void()> function);
-  // Waits until everything that has been posted has run.
-  void Settle();
-  // Whether no call is open, no byte reserved and no tile queued.
-  bool idle() const;
-  ModelStore::Changes RefreshModels(Runtime* reference = nullptr);
+// What a TestCore stands on.
+struct Surroundings : Observer {
+  explicit Surroundings(int devices) : runtime(devices) {}
+  void OnCall(const CallReport& /*report*/) override {}
+  void OnBatch(const BatchReport& /*report*/) override {}
 
   const TempFolder folder;
   FakeClock clock;
   FakeRuntime runtime;
-  JobMemory memory;
-  ModelStore models;
-  std::optional<Engine> engine;
-  CallRegistry calls;
+  ThreadPool pool{2};
+};
 
- private:
-  void OnCall(const CallReport& /*report*/) override {}
-  void OnBatch(const BatchReport& /*report*/) override {}
+// The core, serving a fake model.
+class TestCore : public Surroundings, public Core {
+ public:
+  explicit TestCore(const CoreOptions& options = {});
+  ~TestCore() override { runtime.Release(); }
 
-  std::mutex mutex_;
-  std::condition_variable_any posted_;
-  std::deque<std::function<void()>> functions_;
-  std::atomic<int> unfinished_ = 0;
-  std::vector<std::jthread> threads_;
+  // Whether no call is open, no byte reserved and no tile queued.
+  bool idle() const;
 };
 
 // What a client has received.
@@ -84,7 +72,7 @@ struct Answer {
 // One call's client. It aborts the process if the call breaks the Transport's rules.
 class FakeClient : private Transport {
  public:
-  explicit FakeClient(Core& core);
+  explicit FakeClient(TestCore& core);
   // Cancels, and waits for the end.
   ~FakeClient() override;
 
@@ -111,7 +99,7 @@ class FakeClient : private Transport {
   void Close(const Ending& ending) override;
   void EndWriteIfRead();
 
-  Core& core_;
+  TestCore& core_;
   std::shared_ptr<Call> call_;
   std::mutex mutex_;
   std::condition_variable changed_;

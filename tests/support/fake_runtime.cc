@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
+#include "server/models/residual_unet/noise_policy.h"
 #include "server/schedule/time.h"
 #include "server/volume/voxels.h"
 #include "tests/support/late_queue.h"
@@ -22,25 +23,24 @@ namespace testing {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(FakeModelSpec, name, version, estimates_sigma,
                                                 tiling, shift, rician_shift, mean_gain,
-                                                voxels_per_second, load_seconds)
+                                                voxels_per_second, load_seconds, kind)
 
 namespace {
 
 class FakeModel : public Model {
  public:
-  explicit FakeModel(const FakeModelSpec& spec)
+  FakeModel(const FakeModelSpec& spec, FakeKind kind)
       : spec_(spec),
-        info_{spec.name,
-              spec.version,
-              "A fake",
-              {.sigma = spec.estimates_sigma ? SigmaUse::kGivenOrEstimated : SigmaUse::kGiven},
-              spec.tiling} {}
+        kind_(std::move(kind)),
+        info_{spec.name, spec.version, "A fake", kind_.signature, spec.tiling} {}
 
   const ModelInfo& info() const override { return info_; }
   const FakeModelSpec& spec() const { return spec_; }
+  const FakeKind& kind() const { return kind_; }
 
  private:
   const FakeModelSpec spec_;
+  const FakeKind kind_;
   const ModelInfo info_;
 };
 
@@ -72,7 +72,7 @@ absl::Status Denoise(const FakeModelSpec& spec, TileTask& tile) {
   if (first == kOutOfMemoryVoxel) return absl::ResourceExhaustedError("out of fake memory");
   if (first == kLoseDeviceVoxel) return absl::UnavailableError("the fake device fell off the bus");
 
-  float shift = spec.shift + (tile.rician ? spec.rician_shift : 0);
+  float shift = spec.shift + (tile.noise_model == NoiseModel::kRician ? spec.rician_shift : 0);
   if (spec.mean_gain != 0) shift += spec.mean_gain * static_cast<float>(Mean(tile.image));
   if (first == kNanResultVoxel) shift = NAN;
   if (shift != 0) {
@@ -80,7 +80,7 @@ absl::Status Denoise(const FakeModelSpec& spec, TileTask& tile) {
   }
   tile.live_voxels = tile.extent.voxels() - SpoilDeadBricks(tile);
   if (tile.sigma_map.empty()) {
-    tile.mean_sigma = tile.sigma > 0 ? tile.sigma : kFakeEstimatedSigma;
+    tile.mean_sigma = tile.given_sigma() > 0 ? tile.given_sigma() : kFakeEstimatedSigma;
     std::ranges::fill(tile.applied_sigma, tile.mean_sigma);
   } else {
     tile.mean_sigma = static_cast<float>(Mean(tile.sigma_map));
@@ -110,17 +110,23 @@ class FakeRuntime::FakeBackend : public Backend {
 
   absl::Status Run(const Model& model, std::span<TileTask> tiles) override {
     const FakeModelSpec& spec = static_cast<const FakeModel&>(model).spec();
+    const FakeKind& kind = static_cast<const FakeModel&>(model).kind();
     queue_.CatchUp();
     absl::Status status = runtime_.BeforeBatch(tiles);
     const Time end = Book(spec, tiles);
     for (TileTask& tile : tiles) {
-      if (status.ok()) status = Denoise(spec, tile);
+      if (status.ok() && kind.run) kind.run(tile);
+      if (status.ok() && !kind.run) status = Denoise(spec, tile);
     }
     if (!status.ok()) {
       for (TileTask& tile : tiles) std::ranges::fill(tile.image, NAN);
     }
     std::this_thread::sleep_until(end);
     return status;
+  }
+
+  absl::Status Conclude(const Model& model, const FirstPass& pass) override {
+    return static_cast<const FakeModel&>(model).kind().conclude(pass);
   }
 
  private:
@@ -213,7 +219,11 @@ absl::StatusOr<std::shared_ptr<const Model>> FakeRuntime::LoadModel(
   try {
     const FakeModelSpec spec = nlohmann::json::parse(std::ifstream(folder / "manifest.json"));
     std::this_thread::sleep_for(Seconds(spec.load_seconds));
-    return std::make_shared<FakeModel>(spec);
+    if (!spec.kind.empty()) return std::make_shared<FakeModel>(spec, kinds_.at(spec.kind));
+    const Signature signature{
+        .sigma = spec.estimates_sigma ? SigmaUse::kGivenOrEstimated : SigmaUse::kGiven,
+        .noise_policy = residual_unet::RicianUnlessNegative};
+    return std::make_shared<FakeModel>(spec, FakeKind{signature});
   } catch (const nlohmann::json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("manifest.json: ", error.what()));
   }

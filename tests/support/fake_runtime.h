@@ -5,6 +5,7 @@
 #include <condition_variable>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -26,6 +27,16 @@ struct FakeModelSpec {
   // A device sleeps through one batch at a time at this rate; zero is at once.
   double voxels_per_second = 0;
   double load_seconds = 0;
+  // Unless empty: the name of a FakeKind, which takes the place of the signature and arithmetic
+  // above.
+  std::string kind;
+};
+
+// A kind of model that a test defines.
+struct FakeKind {
+  Signature signature;
+  std::function<void(TileTask&)> run;
+  std::function<absl::Status(const FirstPass&)> conclude;
 };
 
 // What a fake model estimates for any tile.
@@ -50,6 +61,9 @@ class FakeRuntime : public Runtime {
 
   explicit FakeRuntime(int devices = 1, bool gpu = false);
   ~FakeRuntime() override;
+
+  // Before a model of that kind is loaded, on the thread that loads it.
+  void AddKind(const std::string& name, FakeKind kind) { kinds_[name] = std::move(kind); }
 
   // Runs before each batch is computed, on the worker's thread. An error fails the batch.
   void SetHook(Hook hook);
@@ -80,6 +94,7 @@ class FakeRuntime : public Runtime {
 
   std::vector<Device> devices_;
   const bool gpu_;
+  std::map<std::string, FakeKind> kinds_;
   std::mutex mutex_;
   std::condition_variable changed_;
   Hook hook_;

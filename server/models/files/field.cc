@@ -5,6 +5,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -13,8 +14,8 @@ namespace stillvox {
 
 void Field::Require(bool holds, std::string_view what) const {
   if (holds) return;
-  const std::string shown = value_.is_primitive() ? value_.dump().substr(0, 80)
-                                                  : absl::StrCat("an ", value_.type_name());
+  const std::string shown =
+      value_.is_primitive() ? value_.dump().substr(0, 80) : absl::StrCat("an ", value_.type_name());
   throw std::invalid_argument(
       absl::StrCat(path_.empty() ? "the text" : path_, " is ", shown, "; it must be ", what));
 }
@@ -84,7 +85,8 @@ std::string Field::Name() const {
   const auto is_plain = [](char c) {
     return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';
   };
-  Require(!name.empty() && std::ranges::all_of(name, is_plain), "letters, digits, '-', '_' and '.'");
+  Require(!name.empty() && std::ranges::all_of(name, is_plain),
+          "letters, digits, '-', '_' and '.'");
   return name;
 }
 

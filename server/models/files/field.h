@@ -8,6 +8,7 @@
 #include <string_view>
 #include <utility>
 #include <vector>
+
 #include "server/volume/extent.h"
 
 namespace stillvox {

@@ -351,7 +351,8 @@ class DiffusionUNet {
 Network NewDiffusionUNet(const DiffusionUNetSpec& spec, const ModelSource& model) {
   Weights weights(model.tensors, model.device);
   const Source source{weights, spec, spec.float32 ? at::kFloat : weights.compute_type()};
-  const auto unet = std::make_shared<const DiffusionUNet>(source, model.info.signature, model.device);
+  const auto unet =
+      std::make_shared<const DiffusionUNet>(source, model.info.signature, model.device);
   weights.CheckAllTaken();
   return [unet](const std::vector<at::Tensor>& inputs) {
     return std::vector{(*unet)(inputs[0], inputs[1])};

@@ -1,9 +1,9 @@
 #ifndef STILLVOX_SERVER_MODELS_IMPORTED_DIFFUSION_UNET_H_
 #define STILLVOX_SERVER_MODELS_IMPORTED_DIFFUSION_UNET_H_
 
-#include "server/models/replica.h"
-#include "server/models/imported/network.h"
 #include "server/models/imported/kinds.h"
+#include "server/models/imported/network.h"
+#include "server/models/replica.h"
 
 namespace stillvox::imported {
 

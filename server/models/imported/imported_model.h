@@ -4,9 +4,9 @@
 #include <span>
 #include <utility>
 
-#include "server/models/replica.h"
-#include "server/models/imported/network.h"
 #include "server/models/imported/kinds.h"
+#include "server/models/imported/network.h"
+#include "server/models/replica.h"
 
 namespace stillvox::imported {
 

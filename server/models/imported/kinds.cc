@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 #include <utility>
+
 #include "absl/strings/str_cat.h"
 
 namespace stillvox::imported {

@@ -6,6 +6,7 @@
 #include <memory>
 #include <string_view>
 #include <vector>
+
 #include "server/engine/backend.h"
 #include "server/models/files/field.h"
 
@@ -68,7 +69,6 @@ struct Convention {
   // For each of the signature's maps: whether it is an intensity, and so is scaled back.
   std::vector<bool> image_units;
 };
-
 
 struct DiffusionUNetKind {
   static constexpr std::string_view kArchitecture = "diffusion_unet";

@@ -106,7 +106,8 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
   const at::Tensor features =
       at::empty({count, TileBatch::kFeatures, padded.z, padded.y, padded.x},
                 options.dtype(compute_type_), at::MemoryFormat::ChannelsLast3d);
-  const at::Tensor conditions = at::empty({count, TileBatch::kConditions}, options.dtype(at::kFloat));
+  const at::Tensor conditions =
+      at::empty({count, TileBatch::kConditions}, options.dtype(at::kFloat));
   const kernels::Executor executor = ops::ExecutorOf(features);
   const at::Tensor workspace =
       at::empty(kernels::TileWorkspaceBytes(batch, executor), options.dtype(at::kByte));
@@ -119,7 +120,8 @@ void Denoiser::RunGroup(std::span<TileTask* const> tasks, TileSummary* summaries
   const auto is_blank = [](const TileSummary& summary) { return summary.live_voxels == 0; };
   const bool blank = live == Live::kNone ||
                      (!executor.cuda && std::all_of(summaries, summaries + count, is_blank));
-  const at::Tensor noise = blank ? at::Tensor() : unet_(features, conditions, bricks).head.contiguous();
+  const at::Tensor noise =
+      blank ? at::Tensor() : unet_(features, conditions, bricks).head.contiguous();
   ops::ThrowIfFailed(
       kernels::FinishTiles(batch, blank ? nullptr : noise.const_data_ptr(), executor));
 }

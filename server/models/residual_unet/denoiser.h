@@ -6,8 +6,8 @@
 #include <span>
 
 #include "server/models/replica.h"
-#include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/kernels/tile.h"
+#include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/sigma_estimator.h"
 #include "server/models/unet/unet.h"
 

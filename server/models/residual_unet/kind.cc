@@ -1,6 +1,7 @@
 #include "server/models/residual_unet/kind.h"
 
 #include <algorithm>
+
 #include "server/models/residual_unet/noise_policy.h"
 
 namespace stillvox::residual_unet {

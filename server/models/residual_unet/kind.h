@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+
 #include "server/engine/backend.h"
 #include "server/models/files/field.h"
 #include "server/models/unet/spec.h"
@@ -25,7 +26,6 @@ struct SigmaEstimatorSpec {
   // The side, in cells, of the box that estimates are averaged over.
   int64_t smoothing = 0;
 };
-
 
 struct Kind {
   static constexpr std::string_view kArchitecture = "residual_unet";

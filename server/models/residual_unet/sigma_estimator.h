@@ -4,8 +4,8 @@
 #include <ATen/core/Tensor.h>
 
 #include "server/models/layers/layers.h"
-#include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/kernels/estimator.h"
+#include "server/models/residual_unet/kind.h"
 
 namespace stillvox::residual_unet {
 

@@ -72,11 +72,14 @@ LayerWeights ReadConvolution(Weights& weights, const UNetLayer& layer) {
                     : layer.op == Op::kConv1 ? Kind::kPoint
                     : layer.op == Op::kDown  ? Kind::kDown
                                              : Kind::kUp;
-  const kernels::ConvolutionShape shape = {kind, static_cast<int>(layer.in), static_cast<int>(layer.out)};
+  const kernels::ConvolutionShape shape = {kind, static_cast<int>(layer.in),
+                                           static_cast<int>(layer.out)};
   const int64_t rows = kernels::convolution::RowsOf(shape);
-  const at::Tensor weight = weights.Take(layer.name + ".weight", {rows, kernels::convolution::ColumnsOf(shape)}, at::kHalf);
+  const at::Tensor weight = weights.Take(layer.name + ".weight",
+                                         {rows, kernels::convolution::ColumnsOf(shape)}, at::kHalf);
   LayerWeights read = {shape, ops::PackConvolutionWeight(shape, weight)};
-  if (layer.op == Op::kConv1 || layer.op == Op::kUp) read.bias = weights.Take(layer.name + ".bias", rows);
+  if (layer.op == Op::kConv1 || layer.op == Op::kUp)
+    read.bias = weights.Take(layer.name + ".bias", rows);
   return read;
 }
 
@@ -89,14 +92,16 @@ Parameters ReadParameters(Weights& weights, const UNetSpec& spec) {
   for (const UNetLayer& layer : read.layers) {
     if (layer.op == Op::kAttention) {
       const int64_t offsets = 2 * spec.window - 1;
-      read.weights.push_back({.bias = weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets})});
+      read.weights.push_back(
+          {.bias = weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets})});
       continue;
     }
     LayerWeights& own = read.weights.emplace_back(ReadConvolution(weights, layer));
     if (!layer.norm.empty()) {
       NormWeights& norm = norms[layer.norm];
       if (!norm.weight.defined()) {
-        norm = {weights.Take(layer.norm + ".weight", layer.in), weights.Take(layer.norm + ".bias", layer.in)};
+        norm = {weights.Take(layer.norm + ".weight", layer.in),
+                weights.Take(layer.norm + ".bias", layer.in)};
       }
       own.norm = norm;
     }
@@ -111,12 +116,15 @@ Parameters ReadParameters(Weights& weights, const UNetSpec& spec) {
   return read;
 }
 
-at::Tensor ChannelsLastHalf(const at::Tensor& x) { return x.movedim(1, -1).to(at::kHalf).contiguous(); }
+at::Tensor ChannelsLastHalf(const at::Tensor& x) {
+  return x.movedim(1, -1).to(at::kHalf).contiguous();
+}
 
 // One batch on its way through the network.
 class BatchRun {
  public:
-  BatchRun(const Parameters& parameters, const at::Tensor& features, std::span<const uint8_t> bricks)
+  BatchRun(const Parameters& parameters, const at::Tensor& features,
+           std::span<const uint8_t> bricks)
       : parameters_(parameters),
         features_(ChannelsLastHalf(features)),
         items_(static_cast<int>(features.size(0))),
@@ -187,9 +195,8 @@ class BatchRun {
                       const at::Tensor& onto) {
     const Grid& grid = grids_[layer.level];
     const auto [depth, height, width] = grid.extent;
-    const at::Tensor y = onto.defined()
-                             ? onto
-                             : features_.new_empty({items_, depth, height, width, layer.out});
+    const at::Tensor y =
+        onto.defined() ? onto : features_.new_empty({items_, depth, height, width, layer.out});
     kernels::ConvolutionProblem problem = {
         .shape = weights.shape,
         .items = items_,
@@ -266,8 +273,9 @@ class BatchRun {
 }  // namespace
 
 bool UNet::CanFuse(const UNetSpec& spec) {
-  return spec.levels.size() <= kWidths.size() && spec.levels[0].heads == 0 && (spec.stem_inputs == 4 || spec.stem_inputs == 32) && (spec.head_outputs == 1 || spec.head_outputs == 32) &&
-         kWidths[0] / 4 % spec.groups == 0 &&
+  return spec.levels.size() <= kWidths.size() && spec.levels[0].heads == 0 &&
+         (spec.stem_inputs == 4 || spec.stem_inputs == 32) &&
+         (spec.head_outputs == 1 || spec.head_outputs == 32) && kWidths[0] / 4 % spec.groups == 0 &&
          std::ranges::equal(spec.levels, std::span(kWidths).first(spec.levels.size()), {},
                             &UNetLevel::channels);
 }

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 #include <vector>
+
 #include "kernels/torch/attention.h"
 #include "server/models/layers/bricks.h"
 #include "server/models/unet/unet.h"
@@ -52,7 +53,8 @@ LayeredUNet::LayeredUNet(Weights& weights, const UNetSpec& spec)
     Parameters& own = parameters_.emplace_back();
     if (!layer.norm.empty()) {
       const bool silu = layer.op == Op::kConv3;
-      own.norm = norms.try_emplace(layer.norm, weights, layer.norm, layer.in, spec.groups, silu).first->second;
+      own.norm = norms.try_emplace(layer.norm, weights, layer.norm, layer.in, spec.groups, silu)
+                     .first->second;
     }
     if (!layer.modulation.empty()) {
       own.modulation = Linear(weights, layer.modulation, spec.embedding, 2 * layer.in, at::kFloat);
@@ -62,7 +64,9 @@ LayeredUNet::LayeredUNet(Weights& weights, const UNetSpec& spec)
         own.convolution = Convolution(weights, layer.name, {layer.in, layer.out}, type);
         break;
       case Op::kDown:
-        own.convolution = Convolution(weights, layer.name, {.in = layer.in, .out = layer.out, .kernel = 2, .stride = 2}, type);
+        own.convolution =
+            Convolution(weights, layer.name,
+                        {.in = layer.in, .out = layer.out, .kernel = 2, .stride = 2}, type);
         break;
       case Op::kConv1:
         own.linear = Linear(weights, layer.name, layer.in, layer.out, type);
@@ -71,7 +75,8 @@ LayeredUNet::LayeredUNet(Weights& weights, const UNetSpec& spec)
         own.linear = Linear(weights, layer.name, layer.in, 8 * layer.out, type);
         break;
       case Op::kAttention:
-        own.attention_bias = weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets});
+        own.attention_bias =
+            weights.Take(layer.name + ".bias", {layer.heads, offsets, offsets, offsets});
         break;
     }
   }
@@ -81,7 +86,8 @@ at::Tensor LayeredUNet::Apply(size_t index, at::Tensor x, const at::Tensor& onto
                               const at::Tensor& embedding, const at::Tensor& mask) const {
   const UNetLayer& layer = layers_[index];
   const Parameters& own = parameters_[index];
-  if (own.norm) x = (*own.norm)(x, own.modulation ? (*own.modulation)(embedding) : at::Tensor(), mask);
+  if (own.norm)
+    x = (*own.norm)(x, own.modulation ? (*own.modulation)(embedding) : at::Tensor(), mask);
   if (own.convolution) {
     x = (*own.convolution)(x);
     return layer.adds ? x.add_(onto) : x;
@@ -90,7 +96,8 @@ at::Tensor LayeredUNet::Apply(size_t index, at::Tensor x, const at::Tensor& onto
   if (!own.linear) {
     // From (n, z, y, x, 3, heads, d) to three views of (n, heads, z, y, x, d).
     x = x.unflatten(-1, {3, layer.heads, -1}).permute({4, 0, 5, 1, 2, 3, 6});
-    x = ops::NeighborhoodAttention3d(x[0], x[1], x[2], spec_.window, own.attention_bias, "cut", 1, mask);
+    x = ops::NeighborhoodAttention3d(x[0], x[1], x[2], spec_.window, own.attention_bias, "cut", 1,
+                                     mask);
     return x.movedim(1, -2).flatten(-2).movedim(-1, 1);
   }
   x = (*own.linear)(x);
@@ -111,7 +118,9 @@ UNet::Result LayeredUNet::Run(const at::Tensor& features, const at::Tensor& cond
   const at::Tensor grid = UploadBricks(bricks, features);
   std::vector<at::Tensor> masks(spec_.levels.size());
   for (int level = 0; level < std::ssize(masks); ++level) {
-    masks[level] = VoxelMask(grid, level, {features.size(2) >> level, features.size(3) >> level, features.size(4) >> level});
+    masks[level] = VoxelMask(
+        grid, level,
+        {features.size(2) >> level, features.size(3) >> level, features.size(4) >> level});
   }
 
   std::vector<at::Tensor> slots(kLevelSlots + spec_.levels.size());

@@ -17,13 +17,41 @@ void AddBlock(const std::string& name, const UNetLevel& shape, int level,
     layer.frees_input = layer.from == kBranchSlot;
     layers.push_back(std::move(layer));
   };
-  add({.name = name + ".conv1", .in = width, .out = width, .from = stream, .to = kBranchSlot, .norm = name + ".norm1"});
-  add({.name = name + ".conv2", .in = width, .out = width, .from = kBranchSlot, .to = stream, .norm = name + ".norm2", .modulation = name + ".modulation"});
+  add({.name = name + ".conv1",
+       .in = width,
+       .out = width,
+       .from = stream,
+       .to = kBranchSlot,
+       .norm = name + ".norm1"});
+  add({.name = name + ".conv2",
+       .in = width,
+       .out = width,
+       .from = kBranchSlot,
+       .to = stream,
+       .norm = name + ".norm2",
+       .modulation = name + ".modulation"});
   if (shape.heads == 0) return;
   const std::string inner = name + ".attention";
-  add({.op = Op::kConv1, .name = inner + ".qkv", .in = width, .out = 3 * width, .from = stream, .to = kBranchSlot, .norm = inner + ".norm"});
-  add({.op = Op::kAttention, .name = inner, .in = 3 * width, .out = width, .from = kBranchSlot, .to = kBranchSlot, .heads = shape.heads});
-  add({.op = Op::kConv1, .name = inner + ".out", .in = width, .out = width, .from = kBranchSlot, .to = stream});
+  add({.op = Op::kConv1,
+       .name = inner + ".qkv",
+       .in = width,
+       .out = 3 * width,
+       .from = stream,
+       .to = kBranchSlot,
+       .norm = inner + ".norm"});
+  add({.op = Op::kAttention,
+       .name = inner,
+       .in = 3 * width,
+       .out = width,
+       .from = kBranchSlot,
+       .to = kBranchSlot,
+       .heads = shape.heads});
+  add({.op = Op::kConv1,
+       .name = inner + ".out",
+       .in = width,
+       .out = width,
+       .from = kBranchSlot,
+       .to = stream});
 }
 
 // A level's encoder, everything coarser, and its decoder.
@@ -39,9 +67,23 @@ void AddLevel(const UNetSpec& spec, int level, std::vector<UNetLayer>& layers) {
   if (level + 1 == std::ssize(spec.levels)) return;
   const int64_t coarse = spec.levels[level + 1].channels;
   const int stream = kLevelSlots + level;
-  layers.push_back({.op = Op::kDown, .name = name + ".down", .in = shape.channels, .out = coarse, .level = level + 1, .from = stream, .to = stream + 1});
+  layers.push_back({.op = Op::kDown,
+                    .name = name + ".down",
+                    .in = shape.channels,
+                    .out = coarse,
+                    .level = level + 1,
+                    .from = stream,
+                    .to = stream + 1});
   AddLevel(spec, level + 1, layers);
-  layers.push_back({.op = Op::kUp, .name = name + ".up", .in = coarse, .out = shape.channels, .level = level + 1, .from = stream + 1, .to = stream, .adds = true, .frees_input = true});
+  layers.push_back({.op = Op::kUp,
+                    .name = name + ".up",
+                    .in = coarse,
+                    .out = shape.channels,
+                    .level = level + 1,
+                    .from = stream + 1,
+                    .to = stream,
+                    .adds = true,
+                    .frees_input = true});
   add_blocks(".decoder.");
 }
 
@@ -62,16 +104,30 @@ UNetSpec ReadUNet(const Field& field) {
   return spec;
 }
 
-
 std::vector<UNetLayer> ListLayers(const UNetSpec& spec) {
   const int64_t width = spec.levels[0].channels;
   std::vector<UNetLayer> layers;
-  layers.push_back({.name = spec.prefix + "stem", .in = spec.stem_inputs, .out = width, .from = kFeaturesSlot, .to = kLevelSlots});
+  layers.push_back({.name = spec.prefix + "stem",
+                    .in = spec.stem_inputs,
+                    .out = width,
+                    .from = kFeaturesSlot,
+                    .to = kLevelSlots});
   if (spec.complex) {
-    layers.push_back({.name = spec.prefix + "complex_stem", .in = kComplexInputs, .out = width, .from = kComplexFeaturesSlot, .to = kLevelSlots, .adds = true, .complex = true});
+    layers.push_back({.name = spec.prefix + "complex_stem",
+                      .in = kComplexInputs,
+                      .out = width,
+                      .from = kComplexFeaturesSlot,
+                      .to = kLevelSlots,
+                      .adds = true,
+                      .complex = true});
   }
   AddLevel(spec, 0, layers);
-  UNetLayer head = {.name = spec.prefix + "head", .in = width, .out = spec.head_outputs, .from = kLevelSlots, .to = kHeadSlot, .norm = spec.prefix + "head_norm"};
+  UNetLayer head = {.name = spec.prefix + "head",
+                    .in = width,
+                    .out = spec.head_outputs,
+                    .from = kLevelSlots,
+                    .to = kHeadSlot,
+                    .norm = spec.prefix + "head_norm"};
   layers.push_back(head);
   for (int index = 0; spec.complex && index < 2; ++index) {
     head.name = absl::StrCat(spec.prefix, "complex_heads.", index);

@@ -6,6 +6,7 @@
 #include <string>
 #include <utility>
 #include <vector>
+
 #include "server/models/files/field.h"
 
 namespace stillvox {

@@ -2,11 +2,13 @@
 #define STILLVOX_SERVER_MODELS_UNET_UNET_H_
 
 #include <ATen/core/Tensor.h>
+
 #include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
 #include <utility>
+
 #include "server/models/layers/layers.h"
 #include "server/models/unet/spec.h"
 

@@ -66,8 +66,9 @@ int64_t Load(const std::string& folder, at::Device device) {
   const StoredTensors tensors = Checked(ParseSafetensors(bytes));
   const ModelSource source{manifest.info, path, tensors, device};
   const auto* diffusion = std::get_if<imported::DiffusionUNetKind>(&manifest.kind);
-  Loaded().push_back(diffusion != nullptr ? NewDiffusionUNet(diffusion->unet, source)
-                               : NewUNet(std::get<residual_unet::Kind>(manifest.kind).unet, source));
+  Loaded().push_back(diffusion != nullptr
+                         ? NewDiffusionUNet(diffusion->unet, source)
+                         : NewUNet(std::get<residual_unet::Kind>(manifest.kind).unet, source));
   return std::ssize(Loaded()) - 1;
 }
 
