@@ -30,6 +30,7 @@ RUN .env/bin/cmake --install build --prefix "$PWD/image" \
 
 FROM base AS gateway
 COPY --from=build /src/image/lib/stillvox /opt/stillvox/lib/stillvox
+COPY --from=build /src/image/share/stillvox/licenses /opt/stillvox/share/stillvox/licenses
 COPY --from=build /src/image/bin/stillvox-mrd /opt/stillvox/bin/stillvox-mrd
 ENV PATH=/opt/stillvox/bin:/usr/bin:/bin
 USER 65532:65532

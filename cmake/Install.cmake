@@ -44,6 +44,14 @@ foreach(operator IN LISTS operators)
   endif()
 endforeach()
 
+install(DIRECTORY cmake/licenses DESTINATION share/stillvox)
+file(GLOB wheel_licenses "${STILLVOX_TORCH_DIR}/../torch-*.dist-info/licenses"
+  "${STILLVOX_TORCH_DIR}/../nvidia_*.dist-info/licenses")
+foreach(folder IN LISTS wheel_licenses)
+  string(REGEX REPLACE ".*/([^/-]+)-[^/]*/licenses$" "\\1" wheel "${folder}")
+  install(DIRECTORY "${folder}/" DESTINATION share/stillvox/licenses/${wheel})
+endforeach()
+
 # A project that asks for an earlier release builds against this one.
 write_basic_package_version_file(stillvoxConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES cmake/stillvoxConfig.cmake "${PROJECT_BINARY_DIR}/stillvoxConfigVersion.cmake"
