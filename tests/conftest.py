@@ -1,11 +1,13 @@
 """Fixtures that every Python test may use."""
 
 import os
+import shutil
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
 
 import pytest
+from support.installation import TOOLS, run
 from support.server_process import ServerProcess, write_fake_model
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -19,6 +21,15 @@ def root():
 @pytest.fixture(scope="session")
 def bin_dir():
     return Path(os.environ.get("STILLVOX_BUILD", ROOT / "build")).resolve() / "bin"
+
+
+@pytest.fixture(scope="session")
+def installation(bin_dir, tmp_path_factory):
+    """An installation that has since been moved."""
+    folder = tmp_path_factory.mktemp("install")
+    run(TOOLS / "cmake", "--install", bin_dir.parent, "--prefix", folder / "first", cwd=folder)
+    yield (folder / "first").rename(folder / "moved")
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -1,17 +1,16 @@
 """What a user gets from an installation, a package, a wheel and a git URL, outside the checkout."""
 
-import os
+import re
 import shutil
-import subprocess
 import sys
 import zipfile
-from pathlib import Path
+from fnmatch import fnmatch
 
 import numpy as np
 import pytest
 from client.images import load, noise, save
+from support.installation import SYSTEM_COMPILER, TOOLS, build_project, run
 
-TOOLS = Path(sys.prefix, "bin")
 KERNEL_USER = """
 #include <kernels/attention/attention.h>
 int main() {
@@ -24,67 +23,63 @@ int main() {
 """
 
 
-def run(*command, cwd, bare=False):
-    """`bare` leaves the program no variables; otherwise it loses only the checkout's packages."""
-    env = {} if bare else {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-    done = subprocess.run([*map(str, command)], cwd=cwd, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
 def listing(folder):
     return sorted(path.relative_to(folder) for path in folder.rglob("*"))
 
 
-@pytest.fixture(scope="module")
-def prefix(bin_dir, tmp_path_factory):
-    """An installation that has since been moved."""
-    folder = tmp_path_factory.mktemp("install")
-    run(TOOLS / "cmake", "--install", bin_dir.parent, "--prefix", folder / "first", cwd=folder)
-    yield (folder / "first").rename(folder / "moved")
-    shutil.rmtree(folder)
-
-
-def libraries_outside(prefix, program):
+def libraries_outside(installation, program):
     """What `program` loads from anywhere but the installation and the system."""
-    lines = run(shutil.which("ldd"), program, cwd=prefix, bare=True).splitlines()
+    lines = run(shutil.which("ldd"), program, cwd=installation, bare=True).splitlines()
     places = [line.split("=> ")[1] for line in lines if "=> " in line]
-    return [place for place in places if not place.startswith((str(prefix), "/lib", "/usr/lib"))]
+    return [
+        place for place in places if not place.startswith((str(installation), "/lib", "/usr/lib"))
+    ]
 
 
-def test_the_installed_program_denoises_a_file(prefix, tmp_path):
+def test_the_installed_program_denoises_a_file(installation, tmp_path):
     image = 500 + noise(24, 24, 16)
     save(tmp_path / "in.nii.gz", image)
-    run(prefix / "bin/stillvox", "denoise", "in.nii.gz", "out.nii.gz", cwd=tmp_path, bare=True)
+    run(
+        installation / "bin/stillvox", "denoise", "in.nii.gz", "out.nii.gz", cwd=tmp_path, bare=True
+    )
     assert load(tmp_path / "out.nii.gz").std() < image.std() / 2
     for program in ("stillvox", "stillvox-mrd", "stillvox-load"):
-        assert libraries_outside(prefix, prefix / "bin" / program) == []
-    foreign = libraries_outside(prefix, prefix / "bin/stillvox-server")
+        assert libraries_outside(installation, installation / "bin" / program) == []
+    foreign = libraries_outside(installation, installation / "bin/stillvox-server")
     assert [place for place in foreign if "site-packages" not in place] == []
 
 
-def test_the_package_is_an_installation(bin_dir, prefix, tmp_path):
+def test_each_bundled_library_has_its_licence(installation):
+    folder = installation / "share/stillvox/licenses"
+    index = (folder / "README.md").read_text()
+    patterns = re.findall(r"`(lib\S+)`", index)
+    libraries = [path.name for path in (installation / "lib/stillvox").glob("*.so*")]
+    assert libraries
+    unlisted = [name for name in libraries if not any(fnmatch(name, each) for each in patterns)]
+    assert unlisted == [], "add their texts to cmake/licenses"
+    assert set(re.findall(r"\]\((\S+)\)", index)) == {path.name for path in folder.glob("*.txt")}
+    assert (folder / "torch/LICENSE").is_file()
+    assert (folder / "nvidia_cuda_runtime/License.txt").is_file()
+
+
+def test_the_package_is_an_installation(bin_dir, installation, tmp_path):
     config = bin_dir.parent / "CPackConfig.cmake"
     run(TOOLS / "cpack", "--config", config, "-B", tmp_path / "package", cwd=tmp_path)
     (archive,) = (tmp_path / "package").glob("*.tar.gz")
     run("tar", "xf", archive, cwd=tmp_path)
     unpacked = tmp_path / archive.name.removesuffix(".tar.gz")
-    assert listing(unpacked) == listing(prefix)
+    assert listing(unpacked) == listing(installation)
     assert "default" in run(unpacked / "bin/stillvox", "models", cwd=tmp_path, bare=True).lower()
 
 
-def test_programs_link_the_installed_libraries(root, prefix, fake_server, tmp_path):
+def test_programs_link_the_installed_libraries(root, installation, fake_server, tmp_path):
     source = shutil.copytree(root / "examples/cpp", tmp_path / "source")
     (source / "kernel.cc").write_text(KERNEL_USER)
     with (source / "CMakeLists.txt").open("a") as lists:
         lists.write(
             "add_executable(kernel kernel.cc)\ntarget_link_libraries(kernel stillvox::kernels)\n"
         )
-    system = shutil.which("g++", path=os.defpath)
-    settings = [f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_MAKE_PROGRAM={TOOLS / 'ninja'}"]
-    settings.append(f"-DCMAKE_CXX_COMPILER={system or TOOLS / 'x86_64-conda-linux-gnu-g++'}")
-    run(TOOLS / "cmake", "-S", source, "-B", "build", "-GNinja", *settings, cwd=tmp_path)
-    run(TOOLS / "cmake", "--build", "build", cwd=tmp_path)
+    build_project(source, installation, tmp_path)
 
     server = fake_server(model={"shift": 1})
     assert float(run("build/denoise", server.address, cwd=tmp_path, bare=True)) == pytest.approx(
@@ -93,7 +88,7 @@ def test_programs_link_the_installed_libraries(root, prefix, fake_server, tmp_pa
     run("build/kernel", cwd=tmp_path, bare=True)
     loaded = [line.split()[0] for line in run("ldd", "build/denoise", cwd=tmp_path).splitlines()]
     assert [name for name in loaded if "torch" in name or "cuda" in name] == []
-    assert not system or libraries_outside(prefix, tmp_path / "build/denoise") == []
+    assert not SYSTEM_COMPILER or libraries_outside(installation, tmp_path / "build/denoise") == []
 
 
 @pytest.fixture(scope="module")
