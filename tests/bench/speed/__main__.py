@@ -21,7 +21,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))
 from parts import Broken, prepare
 from rows import ROWS, Unavailable
 from setting import BUILD, ROOT, Setting
-from table import HEADING
+from table import HEADING, changes
 from worker import Worker
 
 
@@ -37,6 +37,15 @@ def parse_arguments():
         choices=[16, 32, 64, 128, 256],
         default=256,
         help="below 256 is a rehearsal",
+    )
+    parser.add_argument("--model", type=Path, default=ROOT / "models/default", metavar="FOLDER")
+    parser.add_argument(
+        "--no-peers",
+        action="store_true",
+        help="leave out torch.compile, the Python server, the echo and ANTs; only an error fails",
+    )
+    parser.add_argument(
+        "--before", type=Path, metavar="FILE", help="compare with the JSON of an earlier run"
     )
     parser.add_argument("--profile", action="store_true", help="add each kernel's time to the JSON")
     parser.add_argument("--wait-for", type=Path, metavar="FILE", help="measure once this exists")
@@ -69,12 +78,19 @@ def measure(row, given):
 def main():
     arguments = parse_arguments()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    before = json.loads(arguments.before.read_text()) if arguments.before else None
     rows = {name: row for name, row in ROWS.items() if name in (arguments.rows or ROWS)}
     needed = {name for row in rows.values() for name in inspect.signature(row).parameters}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stillvox-")))
         setting = Setting(
-            arguments.device, arguments.side, arguments.seconds, scratch, arguments.ants_python
+            arguments.device,
+            arguments.side,
+            arguments.seconds,
+            scratch,
+            arguments.ants_python,
+            arguments.model.resolve(),
+            peers=not arguments.no_peers,
         )
         parts = prepare(needed | {"card"}, setting, arguments.patience, stack)
         if isinstance(parts["card"], Broken):
@@ -100,9 +116,11 @@ def main():
             if arguments.profile and isinstance(parts.get(name), Worker):
                 report.setdefault("kernel_ms", {})[name] = parts[name].profile()
                 arguments.json.write_text(json.dumps(report, indent=1) + "\n")
+    if before:
+        print("", *changes(before, report), sep="\n")
     entries = report["rows"].values()
     missed = any(line["holds"] is False for entry in entries for line in entry["lines"])
-    return int(missed or any("error" in entry for entry in entries))
+    return int((missed and setting.peers) or any("error" in entry for entry in entries))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 import torch
 from default_network import random_inputs
 from device import masked_tiles, median_ms, served, tiles
-from setting import MODEL, ROOT
+from setting import ROOT
 from torch.nn import functional
 
 from stillvox_models.denoiser import Denoiser
@@ -18,7 +18,7 @@ sys.path.append(str(ROOT / "tests/bench/kernels"))
 class Card:
     def __init__(self, setting):
         self.setting = setting
-        self.network = served(MODEL, setting.device)
+        self.network = served(setting.model, setting.device)
 
     def describe(self):
         """The matrix rate is that of a burst of float16 products, before the card throttles."""
@@ -38,13 +38,13 @@ class Card:
         return convolution.times_us()
 
     def computed_voxels(self, extent):
-        return sum(map(math.prod, tiles(MODEL, extent)))
+        return sum(map(math.prod, tiles(self.setting.model, extent)))
 
     def network_ms(self, mask=1):
         """The network's time on the live bricks of the large volume."""
         setting, inputs = self.setting, []
         mask = torch.as_tensor(mask, dtype=torch.uint8).expand(setting.cube).contiguous()
-        for extent, bricks in masked_tiles(MODEL, mask):
+        for extent, bricks in masked_tiles(setting.model, mask):
             features, conditions = random_inputs(extent, setting.device)
             if len(bricks):
                 grid = bricks.view(1, 1, *(-(-length // BRICK) for length in extent)).to(features)
@@ -57,7 +57,7 @@ class Card:
     @torch.no_grad()
     def float32_result(self, noisy, sigma, rician):
         """What the trained module makes of one tile, with no TF32. `sigma` may be None."""
-        model = Denoiser.load(MODEL).to(self.setting.device)
+        model = Denoiser.load(self.setting.model).to(self.setting.device)
         image = torch.as_tensor(noisy, device=self.setting.device)[None, None]
         live, kind = torch.ones_like(image), image.new_full((1,) * 5, rician)
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):

@@ -6,7 +6,6 @@ import math
 import torch
 from device import check_agreement, compiled, compute_type, kernel_ms, median_ms, served, tiles
 from peers import stock_unet
-from setting import MODEL
 
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.unet import CONDITIONS, FEATURES
@@ -44,7 +43,7 @@ def without_attention(model):
 class Comparison:
     @torch.no_grad()
     def __init__(self, setting, attention):
-        model, folder = Denoiser.load(MODEL), MODEL
+        model, folder = Denoiser.load(setting.model), setting.model
         if not attention:
             model, folder = without_attention(model), setting.scratch / "without-attention"
             model.save(folder)
@@ -52,25 +51,27 @@ class Comparison:
         self.seconds = setting.seconds
         self.operations = operations_per_voxel(model) * sum(map(math.prod, extents))
         self.inputs = [random_inputs(extent, setting.device) for extent in extents]
-        self.ours = served(folder, setting.device)
-        stock = stock_unet(model.unet.to(setting.device), extents, compute_type(setting.device))
-        self.peer = compiled(stock, setting.device)
-        self.error = max(
-            check_agreement(self.ours(*tile), self.peer(*tile)) for tile in self.inputs
-        )
+        ours = served(folder, setting.device)
+        self.networks, self.error = {"ours": ours}, None
+        if setting.peers:
+            stock = stock_unet(model.unet.to(setting.device), extents, compute_type(setting.device))
+            self.networks["peer"] = peer = compiled(stock, setting.device)
+            self.error = max(check_agreement(ours(*tile), peer(*tile)) for tile in self.inputs)
         torch.cuda.empty_cache()
 
     def _volume(self, network):
         return lambda: [network(*tile) for tile in self.inputs]
 
     def measure(self):
-        return {
-            "ours_ms": median_ms(self._volume(self.ours), self.seconds / 2),
-            "peer_ms": median_ms(self._volume(self.peer), self.seconds / 2),
+        times = {
+            f"{name}_ms": median_ms(self._volume(network), self.seconds / 2)
+            for name, network in self.networks.items()
+        }
+        return times | {
             "operations": self.operations,
             "tiles": [tuple(features.shape[2:]) for features, _ in self.inputs],
             "difference": self.error,
         }
 
     def profile(self):
-        return {name: kernel_ms(self._volume(getattr(self, name))) for name in ("ours", "peer")}
+        return {name: kernel_ms(self._volume(network)) for name, network in self.networks.items()}

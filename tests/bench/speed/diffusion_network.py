@@ -55,21 +55,19 @@ class Comparison:
             images = torch.randn(ITEMS, 1, *setting.scaled(64, 64, 64))
             timesteps = 1000 * torch.rand(ITEMS)
         ours = served(_import(network, spec, setting.scratch), device)
-        autocast = torch.autocast("cuda", torch.float16, enabled=device != "cpu")
-        eager = autocast(_stock(network).forward)
-        # Weights in float16 spare it their conversion on every call.
-        peer = autocast(compiled(_stock(network).to(compute_type(device)).forward, device))
-        del network
-
-        self.seconds = setting.seconds
         # The server takes a batch an item at a time, and the peers take it whole.
         items = list(zip(images.split(1), timesteps.split(1), strict=True))
-        self.work = {
-            "ours": lambda: torch.cat([ours(*item) for item in items]),
-            "eager": lambda: eager(images, timesteps),
-            "compiled": lambda: peer(images, timesteps),
-        }
-        self.error = check_agreement(self.work["ours"](), self.work["compiled"]())
+        self.work = {"ours": lambda: torch.cat([ours(*item) for item in items])}
+        self.seconds, self.error = setting.seconds, None
+        if setting.peers:
+            autocast = torch.autocast("cuda", torch.float16, enabled=device != "cpu")
+            eager = autocast(_stock(network).forward)
+            # Weights in float16 spare it their conversion on every call.
+            peer = autocast(compiled(_stock(network).to(compute_type(device)).forward, device))
+            self.work["eager"] = lambda: eager(images, timesteps)
+            self.work["compiled"] = lambda: peer(images, timesteps)
+            self.error = check_agreement(self.work["ours"](), self.work["compiled"]())
+        del network
         torch.cuda.empty_cache()
 
     def measure(self):
@@ -77,4 +75,4 @@ class Comparison:
         return times | {"difference": self.error}
 
     def profile(self):
-        return {name: kernel_ms(self.work[name]) for name in ("ours", "compiled")}
+        return {name: kernel_ms(work) for name, work in self.work.items() if name != "eager"}

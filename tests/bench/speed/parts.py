@@ -1,6 +1,8 @@
 """What the rows measure. Each part starts at once, and gets ready in its own process."""
 
+import tempfile
 import time
+from pathlib import Path
 
 from head import Head
 from setting import BIN
@@ -9,8 +11,12 @@ from support.server_process import PATIENCE, ServerProcess
 from worker import Worker
 
 
-def _server(setting, *flags):
-    return ServerProcess(BIN / "stillvox-server", "--device", setting.device, *flags, wait=False)
+def start_server(setting, *flags):
+    """It serves the setting's model alone, and is not yet ready."""
+    models = Path(tempfile.mkdtemp(dir=setting.scratch))
+    (models / "model").symlink_to(setting.model)
+    flags = "--device", setting.device, "--models", models, *flags
+    return ServerProcess(BIN / "stillvox-server", *flags, wait=False)
 
 
 PARTS = {
@@ -19,11 +25,12 @@ PARTS = {
     "diffusion_unet": lambda setting: Worker("diffusion_network:Comparison", setting),
     "python_server": lambda setting: Worker("python_server:PythonServer", setting),
     "card": lambda setting: Worker("card:Card", setting),
-    "server": _server,
-    "unbatched_server": lambda setting: _server(setting, "--max-batch-tiles", 1),
+    "server": start_server,
+    "unbatched_server": lambda setting: start_server(setting, "--max-batch-tiles", 1),
     "echo": lambda _: ServerProcess(BIN / "echo_server", wait=False),
     "head": Head,
 }
+PEERS = {"python_server", "echo"}
 
 
 class Broken:
@@ -37,9 +44,10 @@ class Broken:
 
 
 def prepare(names, setting, patience, stack):
-    """Returns these parts when all are ready. `stack` ends them."""
-    deadline, parts = time.monotonic() + patience, {}
-    for name in filter(names.__contains__, PARTS):
+    """Returns these parts when all are ready, and None for a peer left out. `stack` ends them."""
+    deadline = time.monotonic() + patience
+    parts = {} if setting.peers else dict.fromkeys(PEERS)
+    for name in filter((names - set(parts)).__contains__, PARTS):
         parts[name] = PARTS[name](setting)
         if not isinstance(parts[name], Head):
             stack.callback(parts[name].close)

@@ -12,7 +12,6 @@ import torch
 import xxhash
 from device import compiled, compute_type
 from peers import stock_unet
-from setting import MODEL
 
 from stillvox import _wire
 from stillvox_models.denoiser import Denoiser
@@ -50,7 +49,7 @@ class PythonServer:
         _keep_freed_memory()
         torch.set_float32_matmul_precision("high")
         self.device = setting.device
-        model = Denoiser.load(MODEL).to(self.device).requires_grad_(False)
+        model = Denoiser.load(setting.model).to(self.device).requires_grad_(False)
         model.unet.forward = stock_unet(model.unet, [setting.cube], compute_type(self.device))
 
         def denoise(image):

@@ -6,13 +6,13 @@ import re
 import shutil
 import subprocess
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from parts import load
+from parts import load, start_server
 from setting import BIN, COLIN27
 from support.load_process import run_load
-from support.server_process import ServerProcess
 from table import Line, against, faster
 
 import stillvox
@@ -81,8 +81,11 @@ def convolution(setting, card):
 
 def _network(work, part, facts):
     found = part.measure()
-    ours, theirs = found.pop("ours_ms"), found.pop("peer_ms")
-    yield faster(work, ours, "torch.compile", theirs, 2.5, 4, **found)
+    ours, theirs = found.pop("ours_ms"), found.pop("peer_ms", None)
+    if theirs is None:
+        yield Line(work, ours, "ms", details=found)
+    else:
+        yield faster(work, ours, "torch.compile", theirs, 2.5, 4, **found)
     if rate := facts["matrix_tflops"]:
         tflops = found["operations"] / ours / 1e9
         yield against("  its rate", tflops, "TFLOP/s", "matrix rate", rate, at_least=0.4, aim=0.6)
@@ -100,6 +103,9 @@ def diffusion(setting, diffusion_unet):
     found = diffusion_unet.measure()
     widths = "-".join(map(str, setting.scaled(128, 256, 512)))
     work, ours = f"a {widths} UNet on 3x{_name(setting.scaled(64))}", found["ours"]
+    if not setting.peers:
+        yield Line(work, ours, "ms")
+        return
     yield faster(work, ours, "eager autocast", found["eager"], 2, 3)
     difference = found["difference"]
     yield faster(work, ours, "torch.compile", found["compiled"], 1.2, 1.5, difference=difference)
@@ -121,19 +127,23 @@ def mask(setting, head, card, server):
 
 
 def job(setting, server, echo):
-    ours, floor = (load(setting, part.address, setting.side) for part in (server, echo))
-    work = f"one {_name(setting.cube)} job"
+    ours, work = load(setting, server.address, setting.side), f"one {_name(setting.cube)} job"
+    floor = load(setting, echo.address, setting.side) if setting.peers else None
     yield Line(work, _median(ours), "ms", at_most=150, details={"load": ours, "echo": floor})
-    yield against(work, _median(ours), "ms", "bare echo", _median(floor), at_most=1.5, aim=1.1)
+    if setting.peers:
+        yield against(work, _median(ours), "ms", "bare echo", _median(floor), at_most=1.5, aim=1.1)
 
 
 def eight_clients(setting, server, echo, card, python_server):
     ours = load(setting, server.address, setting.side, 1.25, clients=8)
+    work, rate = f"eight clients of {_name(setting.cube)}", ours["jobs_per_second"]
+    if not setting.peers:
+        yield Line(work, rate, "jobs/s", details={"load": ours})
+        return
     echoes = load(setting, echo.address, setting.side, clients=8)
     limits = {"the network's own rate": 1000 / card.network_ms()}
     limits["eight bare echoes"] = echoes["jobs_per_second"]
     lower = min(limits, key=limits.get)
-    work, rate = f"eight clients of {_name(setting.cube)}", ours["jobs_per_second"]
     details = {"load": ours, "limits": limits}
     yield against(
         work, rate, "jobs/s", lower, limits[lower], at_least=0.85, aim=0.95, details=details
@@ -190,17 +200,18 @@ print(time.perf_counter() - start)
 
 def cpu(setting):
     """Both have every core that this process may use, and neither's start-up counts."""
+    if not setting.peers:
+        raise Unavailable("it is a comparison with ANTs")
     if not setting.ants_python.exists():
         raise Unavailable(f"there is no {setting.ants_python}; scripts/score installs ANTs")
     colin = read_voxels(COLIN27)
     colin = colin[tuple(map(slice, setting.scaled(*colin.shape)))]
-    with (
-        ServerProcess(BIN / "stillvox-server", "--device", "cpu") as server,
-        stillvox.Client(server.address) as client,
-    ):
-        start = time.perf_counter()
-        client.denoise(colin, **ZYX)
-        ours = time.perf_counter() - start
+    with start_server(replace(setting, device="cpu")) as server:
+        server.wait_until_ready()
+        with stillvox.Client(server.address) as client:
+            start = time.perf_counter()
+            client.denoise(colin, **ZYX)
+            ours = time.perf_counter() - start
     np.save(setting.scratch / "colin.npy", colin.T)
     command = [setting.ants_python, "-c", _TIME_ANTS, setting.scratch / "colin.npy"]
     theirs = float(subprocess.check_output(command))

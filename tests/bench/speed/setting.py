@@ -7,7 +7,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("STILLVOX_BUILD", ROOT / "build")).resolve()
 BIN = BUILD / "bin"
-MODEL = ROOT / "models/default"
 COLIN27 = ROOT / "samples/colin27_t1w.nii.gz"
 
 
@@ -20,6 +19,10 @@ class Setting:
     seconds: float
     scratch: Path
     ants_python: Path
+    # A folder of the default model's architecture.
+    model: Path
+    # Whether torch.compile, the Python server, the echo and ANTs are measured too.
+    peers: bool
 
     @property
     def cube(self):

@@ -46,6 +46,22 @@ def against(work, ours, unit, peer, theirs, **bar):
     return Line(work, ours, unit, peer, theirs, ours / theirs, **bar)
 
 
+def changes(before, after):
+    """A table of our own figures in the lines that two reports share."""
+
+    def figures(report):
+        rows = report["rows"].items()
+        return {(name, line["work"]): line for name, row in rows for line in row["lines"]}
+
+    earlier, columns = figures(before), "{:<46}{:>8}{:>8} {:<8}{:>8}".format
+    yield columns("work", "before", "now", "", "change")
+    for key, line in figures(after).items():
+        if key in earlier:
+            was, now = earlier[key]["ours"], line["ours"]
+            change = f"{now / was - 1:+.1%}" if was else ""
+            yield columns(line["work"], _number(was), _number(now), line["unit"], change)
+
+
 def _number(value, prefix=""):
     if value is None:
         return ""
