@@ -18,5 +18,5 @@ def test_every_row_gives_its_lines(root, tmp_path):
     lines = [line for row in rows.values() for line in row["lines"]]
     assert all(line["work"] in result.stdout for line in lines)
     assert result.returncode == any(line["holds"] is False for line in lines)
-    assert rows["precision"]["lines"][0]["ours"] < 1e-3
-    assert all(1 <= line["ours"] <= 1.15 for line in rows["overlap"]["lines"])
+    assert rows["precision"]["lines"][0]["ours"] <= 1e-4
+    assert all(1 <= line["ours"] <= 1.125 for line in rows["overlap"]["lines"])

@@ -60,12 +60,15 @@ def test_a_budget_that_fits_reaches_the_server_in_bytes(budget, size):
 def test_the_grace_period_outlasts_the_drain():
     drain = "drain.delaySeconds=40,drain.timeoutSeconds=900,gateway.drainSeconds=700"
     release = Release("everything", drain)
-    for component, flag, needed in [("server", "900s", 40 + 902), ("gateway", "700", 40 + 710)]:
+    for component, flag, needed in [
+        ("server", "900s", 40 + 900 + 10),
+        ("gateway", "700", 40 + 700 + 15),
+    ]:
         pod = release.pod(component)
         (container,) = pod["containers"]
         assert container["lifecycle"]["preStop"]["sleep"]["seconds"] == 40
         assert f"--drain-timeout={flag}" in container["args"]
-        assert needed < pod["terminationGracePeriodSeconds"] < needed + 30
+        assert pod["terminationGracePeriodSeconds"] == needed
 
 
 def test_only_gpu_mode_asks_for_gpus():

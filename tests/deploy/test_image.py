@@ -38,7 +38,7 @@ def test_images_are_for_any_user_and_have_no_compiler(images):
 
 
 def test_the_gateway_image_is_small(images):
-    assert sum(file.lstat().st_size for file in own_files(images["stillvox-gateway"])) < 150e6
+    assert sum(file.lstat().st_size for file in own_files(images["stillvox-gateway"])) < 70e6
 
 
 def test_the_server_image_starts_only_when_told_how_to_be_safe(node, images):

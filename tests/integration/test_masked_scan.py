@@ -27,7 +27,7 @@ def test_the_score_inside_the_mask_stays_within_a_tenth_of_a_decibel(root, serve
     assert 0.2 < inside.mean() < 0.9
     np.testing.assert_array_equal(denoised[~inside], noisy[~inside])
     assert psnr(denoised, clean) > psnr(whole.maps["denoised"], clean) - 0.1
-    assert result.sigma == pytest.approx(whole.sigma, rel=0.1)
+    assert result.sigma == pytest.approx(whole.sigma, rel=0.065)
 
 
 def test_the_command_line_writes_the_mask_that_it_found(root, bin_dir, server, tmp_path):

@@ -8,3 +8,4 @@ def test_the_example_beats_both_baselines(root, server):
     lines = subprocess.check_output(command, text=True).splitlines()
     zero_filling, wavelet, plug_and_play = (float(line.split()[1]) for line in lines)
     assert zero_filling < wavelet < plug_and_play
+    assert round(plug_and_play, 1) >= 38.2

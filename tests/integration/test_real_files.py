@@ -49,7 +49,7 @@ def sigma_in(said):
 
 def test_odd_extents_are_denoised_up_to_the_faces(denoise):
     result, said = denoise(NOISY)
-    assert sigma_in(said) == pytest.approx(SIGMA, rel=0.1)
+    assert sigma_in(said) == pytest.approx(SIGMA, rel=0.065)
     for axis in range(3):
         for end in (0, -1):
             assert error(result, (*[slice(None)] * axis, end)) < 0.6
@@ -83,7 +83,7 @@ def test_a_zero_background_stays(denoise):
 
 
 def test_a_zero_background_does_not_fool_the_estimate(denoise):
-    assert sigma_in(denoise(NOISY * INSIDE)[1]) == pytest.approx(SIGMA, rel=0.15)
+    assert sigma_in(denoise(NOISY * INSIDE)[1]) == pytest.approx(SIGMA, rel=0.065)
 
 
 def test_zero_filling_does_not_fool_the_estimate(denoise):
@@ -91,7 +91,8 @@ def test_zero_filling_does_not_fool_the_estimate(denoise):
     spectrum = np.fft.fft2(NOISY - CLEAN, axes=(0, 1)) * np.outer(*kept)[..., None]
     noise = np.fft.ifft2(spectrum, axes=(0, 1)).real
     result, said = denoise(CLEAN + noise * SIGMA / noise.std())
-    assert sigma_in(said) > 0.75 * SIGMA and error(result) < 0.8
+    assert sigma_in(said) == pytest.approx(SIGMA, rel=0.1)
+    assert -20 * np.log10(error(result)) > 3.31
 
 
 def test_a_mask_serves_every_volume(denoise):

@@ -1,4 +1,4 @@
-"""What the default model does to the bundled scan, through the server."""
+"""What the default model does to the bundled scan, through the server. Limits are its card's."""
 
 import numpy as np
 import pytest
@@ -27,11 +27,11 @@ def client(server):
     return stillvox.Client(server.address)
 
 
-def test_fits_in_16_mb(root):
-    assert sum(file.stat().st_size for file in (root / "models/default").iterdir()) <= 16e6
+def test_the_weights_have_the_stated_size(root):
+    assert round((root / "models/default/weights.safetensors").stat().st_size / 1e6, 1) == 7.6
 
 
-@pytest.mark.parametrize(("sigma", "least"), [(0.05, 36.3), (0.15, 31.2)])
+@pytest.mark.parametrize(("sigma", "least"), [(0.05, 36.8), (0.15, 32.1)])
 def test_the_whole_scan_reaches_its_score(client, colin, sigma, least):
     if not torch.cuda.is_available():
         pytest.skip("takes a minute without a GPU")
@@ -44,16 +44,16 @@ def test_needs_no_settings(client, clean, noise):
     blind = client.run(noisy)
     given = psnr(client.denoise(noisy, sigma=0.09, noise=noise), clean)
     assert blind.noise == noise
-    assert blind.sigma == pytest.approx(0.09, rel=0.1)
+    assert blind.sigma == pytest.approx(0.09, rel=0.065)
     assert given > psnr(noisy, clean) + 9
-    assert psnr(blind.maps["denoised"], clean) > given - 0.3
+    assert psnr(blind.maps["denoised"], clean) > given - 0.29
 
 
 @pytest.mark.parametrize(("sign", "offset"), [(-1, 0), (1, -0.5)])
-def test_negative_values_are_denoised_as_well_as_positive_ones(client, clean, sign, offset):
+def test_negative_values_cost_little(client, clean, sign, offset):
     noisy = add_noise(clean, 0.05)
     result = client.denoise(sign * noisy + np.float32(offset))
-    assert psnr(sign * (result - offset), clean) > psnr(client.denoise(noisy), clean) - 0.5
+    assert psnr(sign * (result - offset), clean) > psnr(client.denoise(noisy), clean) - 0.39
 
 
 def test_no_settings_leave_no_noise_in_smooth_anatomy(client, colin):
@@ -61,7 +61,7 @@ def test_no_settings_leave_no_noise_in_smooth_anatomy(client, colin):
     clean = colin[66:114, 84:132, 66:114]
     noisy = add_noise(clean, 0.05)
     given = psnr(client.denoise(noisy, sigma=0.05), clean)
-    assert psnr(client.denoise(noisy), clean) > given - 0.3
+    assert psnr(client.denoise(noisy), clean) > given - 0.29
 
 
 def test_the_attention_does_work(bin_dir, root, client, clean, tmp_path):
@@ -89,7 +89,7 @@ def test_a_zeroed_background_stays_zero_and_hides_no_noise(client, colin, noise)
     inside = np.linalg.norm(np.indices(clean.shape).T - [20, 22, 30], axis=-1).T < 19
     result = client.run(add_noise(clean, 0.05, noise == "rician") * inside, noise=noise)
     assert not result.maps["denoised"][~inside].any()
-    assert result.sigma == pytest.approx(0.05, rel=0.1)
+    assert result.sigma == pytest.approx(0.05, rel=0.065)
 
 
 def test_quiet_air_does_not_hide_the_noise_in_the_head(client, colin):
@@ -105,7 +105,7 @@ def test_quiet_air_does_not_hide_the_noise_in_the_head(client, colin):
 @pytest.mark.parametrize("value", [0.0, 700.0, -3.0])
 def test_a_constant_is_unchanged(client, value):
     image = np.full((17, 20, 22), value, np.float32)
-    np.testing.assert_allclose(client.denoise(image), image, rtol=1e-3)
+    np.testing.assert_allclose(client.denoise(image), image, rtol=1e-4)
 
 
 @pytest.mark.parametrize("axis", range(3))

@@ -130,7 +130,7 @@ def test_denoising_is_the_clean_image_of_monais_scheduler(served, imported, pred
     image, sigma = 400 * (noisy[0, 0].numpy() / kept**0.5 + 1), 400 * (1 / kept - 1) ** 0.5
     actual = client.denoise(image, model=prediction, sigma=sigma, intensity_scale=800)
     # MONAI's float32 schedule moves the timestep a little.
-    assert error(actual / 400 - 1, expected[0, 0].numpy()) < tolerance + 1e-3
+    assert error(actual / 400 - 1, expected[0, 0].numpy()) < max(tolerance, 1e-3)
     with pytest.raises(stillvox.StillvoxError, match="cannot estimate the noise level"):
         client.denoise(image, model=prediction)
 

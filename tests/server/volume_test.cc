@@ -39,7 +39,7 @@ TEST(TilePlanTest, WastesLittleOnUsualScans) {
     for (const Box& tile : Tiles(TilePlan(volume, kDefaultRule))) {
       computed += PaddedVoxels(tile.extent, kDefaultRule.multiple);
     }
-    EXPECT_LE(computed, 1.15 * volume.voxels()) << volume.x;
+    EXPECT_LE(computed, 1.125 * volume.voxels()) << volume.x;
   }
 }
 
