@@ -8,6 +8,8 @@ import torch
 from compatibility import names
 from support.installation import TOOLS, build_project, run
 
+import stillvox_kernels  # noqa: F401
+
 
 def missing(old, new):
     assert old
@@ -58,3 +60,18 @@ def test_torch_operators_take_the_old_calls(release):
     today, parse = names.operators(), torch._C.parse_schema
     for name, old in release.record["operators"].items():
         assert parse(today[name]).is_backward_compatible_with(parse(old)), today[name]
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs", "shape"),
+    [
+        ("cube", 32, 32, (32, 27 * 32)),
+        ("point", 64, 64, (64, 64)),
+        ("down", 32, 64, (64, 8 * 32)),
+        ("up", 64, 32, (8 * 32, 64)),
+    ],
+)
+def test_convolutions_keep_their_released_names(kind, inputs, outputs, shape):
+    """They are strings, which a schema does not list."""
+    weight = torch.ones(shape)
+    assert torch.ops.stillvox.pack_conv3d(weight, kind, inputs, outputs).numel() == weight.numel()
