@@ -1,5 +1,5 @@
 stillvox_operator(
-  SOURCES attention.cc attention_cpu.cc sweep_plan.cc
-  CUDA_SOURCES attention_gpu.cu box_copy.cu march_forward.cu march_key_gradients.cu
-    march_query_gradients.cu plain.cu sweep_forward.cu sweep_key_gradients.cu
-    sweep_query_gradients.cu)
+  SOURCES attention.cc attention_cpu.cc sm80_plan.cc
+  CUDA_SOURCES attention_gpu.cu simt_forward_backward.cu
+    sm80_forward.cu sm80_backward_dq.cu sm80_backward_dkdv.cu
+    sm90_forward.cu sm90_backward_dq.cu sm90_backward_dkdv.cu sm90_tensor_map.cu)

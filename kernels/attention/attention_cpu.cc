@@ -1,5 +1,5 @@
-// The CPU twin. It takes one head of one item at a time, packed in the arithmetic type, and gives
-// each thread fixed shares of voxels, so the number of threads changes no result.
+// The CPU twin. It takes one head of one item at a time, packed in the arithmetic type. Threads
+// take fixed splits of the voxels, so their number changes no result.
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -19,7 +19,7 @@ namespace {
 constexpr int kLanes = 8;
 // On a short axis, every query of 2 * window - 1 may see the same key.
 constexpr int kMaxSpan = 2 * kMaxWindow - 1;
-constexpr int kMaxPartners = kMaxSpan * kMaxSpan * kMaxSpan + kLanes;
+constexpr int kMaxColumns = kMaxSpan * kMaxSpan * kMaxSpan + kLanes;
 
 template <typename Real>
 using Row = std::array<Real, kMaxHeadSize>;
@@ -73,33 +73,33 @@ struct Head {
   const uint8_t* mask = nullptr;
 };
 
-// The live partners of one voxel, and arithmetic over their rows.
+// The live columns of one row of the score matrix, and arithmetic over their channels.
 template <typename Real>
-class Partners {
+class Columns {
  public:
-  using Values = std::array<Real, kMaxPartners>;
+  using Values = std::array<Real, kMaxColumns>;
 
-  explicit Partners(const Head<Real>& head) : head_(head) {}
+  explicit Columns(const Head<Real>& head) : head_(head) {}
 
-  template <Owner kOwner>
-  void Find(int owner) {
+  template <RowType kRowType>
+  void Find(int row_index) {
     const Windows windows = head_.windows;
-    // Away from the ends of a line, a voxel's partners are the previous voxel's, moved by one.
-    const int x = owner % windows.extent[2];
+    // Away from the ends of a line, a voxel's columns are the previous voxel's, moved by one.
+    const int x = row_index % windows.extent[2];
     const int64_t margin =
         int64_t{windows.dilation[2]} * (windows.window[2] / (windows.shift ? 1 : 2));
-    const bool follows = std::exchange(owner_, owner) == owner - 1;
+    const bool follows = std::exchange(row_, row_index) == row_index - 1;
     if (follows && head_.mask == nullptr && x > margin && x < windows.extent[2] - margin) {
       for (int i = 0, end = count; i < end; ++i) ++voxel[i];
       return;
     }
     int found = 0;
-    if (kOwner == Owner::kQuery || head_.IsLive(owner)) {
-      windows.ForEachPartner<kOwner>(windows.VoxelAt(owner), [&](const Voxel& at, int entry) {
+    if (kRowType == RowType::kQuery || head_.IsLive(row_index)) {
+      windows.ForEachColumn<kRowType>(windows.VoxelAt(row_index), [&](const Voxel& at, int entry) {
         const int index = windows.IndexOf(at);
         voxel[found] = index;
         bias_index[found] = entry;
-        found += kOwner == Owner::kKey || head_.IsLive(index);
+        found += kRowType == RowType::kKey || head_.IsLive(index);
       });
     }
     count = found;
@@ -107,26 +107,27 @@ class Partners {
   }
 
   // dots[i] = row . rows[voxel[i]]
-  void Dots(const Row<Real>& row, const Real* rows, Values& dots) const {
+  void DotProducts(const Row<Real>& row, const Real* rows, Values& dots) const {
     std::fill_n(dots.begin(), CeilDiv(count, kLanes) * kLanes, 0);
-    head_.size % (4 * kLanes) == 0 ? DotsBy<4>(row, rows, dots) : DotsBy<1>(row, rows, dots);
+    head_.size % (4 * kLanes) == 0 ? DotProductsBy<4>(row, rows, dots)
+                                   : DotProductsBy<1>(row, rows, dots);
   }
 
   void Logits(const Row<Real>& row, const Real* rows, Values& logits) const {
-    Dots(row, rows, logits);
+    DotProducts(row, rows, logits);
     const Real scale = head_.scale;
     for (int i = 0; i < count; ++i) logits[i] = logits[i] * scale + bias_[i];
   }
 
-  // sum = the sum over i of weights[i] * rows[voxel[i]]
-  void Blend(const Values& weights, const Real* rows, Row<Real>& sum) const {
-    head_.size % (4 * kLanes) == 0 ? BlendBy<4>(weights, rows, sum)
-                                   : BlendBy<1>(weights, rows, sum);
+  // sum = the sum over i of probs[i] * rows[voxel[i]]
+  void WeightedSum(const Values& probs, const Real* rows, Row<Real>& sum) const {
+    head_.size % (4 * kLanes) == 0 ? WeightedSumBy<4>(probs, rows, sum)
+                                   : WeightedSumBy<1>(probs, rows, sum);
   }
 
   int count = 0;
-  std::array<int, kMaxPartners> voxel;
-  std::array<int, kMaxPartners> bias_index;
+  std::array<int, kMaxColumns> voxel;
+  std::array<int, kMaxColumns> bias_index;
 
  private:
   using Vector
@@ -145,9 +146,9 @@ class Partners {
         __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
   }
 
-  // Eight partners at a time share the shuffles that add up their lanes.
+  // Eight columns at a time share the shuffles that add up their lanes.
   template <int kVectors>
-  void DotsBy(const Row<Real>& row, const Real* rows, Values& dots) const {
+  void DotProductsBy(const Row<Real>& row, const Real* rows, Values& dots) const {
     for (int c = 0; c < head_.size; c += kVectors * kLanes) {
       for (int first = 0; first < count; first += kLanes) {
         Vector sums[kLanes];
@@ -170,13 +171,13 @@ class Partners {
 
   // Two sets of sums hide the adder's latency, and halve the length of each chain of roundings.
   template <int kVectors>
-  void BlendBy(const Values& weights, const Real* rows, Row<Real>& sum) const {
+  void WeightedSumBy(const Values& probs, const Real* rows, Row<Real>& sum) const {
     for (int c = 0; c < head_.size; c += kVectors * kLanes) {
       Vector even[kVectors] = {};
       Vector odd[kVectors] = {};
       const auto add = [&](Vector* sums, int i) {
         const Real* other = RowAt(rows, i) + c;
-        for (int j = 0; j < kVectors; ++j) sums[j] += weights[i] * At(other, j * kLanes);
+        for (int j = 0; j < kVectors; ++j) sums[j] += probs[i] * At(other, j * kLanes);
       };
       for (int i = 0; i + 1 < count; i += 2) {
         add(even, i);
@@ -190,7 +191,7 @@ class Partners {
   }
 
   const Head<Real>& head_;
-  int owner_ = -1;
+  int row_ = -1;
   Values bias_;
 };
 
@@ -199,101 +200,101 @@ STILLVOX_CPU_CLONES void Attend(const ForwardCall& call, const Head<Real>& head,
                                 const Real* values, Range queries) {
   constexpr Real kInfinity = std::numeric_limits<Real>::infinity();
   double* log_sum_exp = call.outputs.log_sum_exp;
-  Partners<Real> partners(head);
-  typename Partners<Real>::Values weights;
+  Columns<Real> columns(head);
+  typename Columns<Real>::Values probs;
   Row<Real> row;
   for (int query = queries.begin; query < queries.end; ++query) {
     if (call.inputs.skip_dead_queries && !head.IsLive(query)) continue;
-    partners.template Find<Owner::kQuery>(query);
+    columns.template Find<RowType::kQuery>(query);
     head.Load(call.inputs.q, query, row.data());
-    partners.Logits(row, keys, weights);
+    columns.Logits(row, keys, probs);
     // Padding to whole vectors spares the loops below their scalar remainders.
-    const int padded = CeilDiv(partners.count, kLanes) * kLanes;
-    std::fill_n(&weights[partners.count], kLanes, -kInfinity);
-    Real peak = std::numeric_limits<Real>::lowest();
-#pragma omp simd reduction(max : peak)
-    for (int i = 0; i < padded; ++i) peak = weights[i] > peak ? weights[i] : peak;
-    Real total = 0;
-#pragma omp simd reduction(+ : total)
-    for (int i = 0; i < padded; ++i) total += weights[i] = cpu::Exp(weights[i] - peak);
-    partners.Blend(weights, values, row);
-    head.Store(row, total == 0 ? 0 : 1 / total, call.outputs.out, query);
+    const int padded = CeilDiv(columns.count, kLanes) * kLanes;
+    std::fill_n(&probs[columns.count], kLanes, -kInfinity);
+    Real row_max = std::numeric_limits<Real>::lowest();
+#pragma omp simd reduction(max : row_max)
+    for (int i = 0; i < padded; ++i) row_max = probs[i] > row_max ? probs[i] : row_max;
+    Real row_sum = 0;
+#pragma omp simd reduction(+ : row_sum)
+    for (int i = 0; i < padded; ++i) row_sum += probs[i] = cpu::Exp(probs[i] - row_max);
+    columns.WeightedSum(probs, values, row);
+    head.Store(row, row_sum == 0 ? 0 : 1 / row_sum, call.outputs.out, query);
     if (log_sum_exp) {
       log_sum_exp[head.first_voxel + query] =
-          total == 0 ? kInfinity : double{peak} + std::log(total);
+          row_sum == 0 ? kInfinity : double{row_max} + std::log(row_sum);
     }
   }
 }
 
-// With weight = softmax(logit), a logit's gradient is weight * (d_out . v - delta), where delta is
-// the weighted mean of d_out . v over the query's keys.
+// With P = softmax(logits), their gradient is dS = P * (dO . v - delta), where delta is the mean of
+// dO . v over the query's keys, weighted by P.
 template <typename Real>
-STILLVOX_CPU_CLONES void QueryGradients(const BackwardCall& call, const Head<Real>& head,
-                                        const Real* keys, const Real* values, Range queries,
-                                        Real* delta, double* bias_sums) {
+STILLVOX_CPU_CLONES void BackwardDq(const BackwardCall& call, const Head<Real>& head,
+                                    const Real* keys, const Real* values, Range queries,
+                                    Real* delta, double* bias_sums) {
   const double* log_sum_exp = call.outputs.log_sum_exp + head.first_voxel;
-  Partners<Real> partners(head);
-  typename Partners<Real>::Values weights;
-  typename Partners<Real>::Values slopes;
+  Columns<Real> columns(head);
+  typename Columns<Real>::Values probs;
+  typename Columns<Real>::Values d_scores;
   Row<Real> row;
   for (int query = queries.begin; query < queries.end; ++query) {
-    partners.template Find<Owner::kQuery>(query);
+    columns.template Find<RowType::kQuery>(query);
     head.Load(call.inputs.q, query, row.data());
-    partners.Logits(row, keys, weights);
+    columns.Logits(row, keys, probs);
     head.Load(call.gradients.out, query, row.data());
-    partners.Dots(row, values, slopes);
-    const int count = partners.count;
+    columns.DotProducts(row, values, d_scores);
+    const int count = columns.count;
     for (int i = 0; i < count; ++i)
-      weights[i] = cpu::Exp(static_cast<Real>(weights[i] - log_sum_exp[query]));
-    Real total = 0;
+      probs[i] = cpu::Exp(static_cast<Real>(probs[i] - log_sum_exp[query]));
+    Real row_sum = 0;
     Real mean = 0;
-#pragma omp simd reduction(+ : total, mean)
+#pragma omp simd reduction(+ : row_sum, mean)
     for (int i = 0; i < count; ++i) {
-      total += weights[i];
-      mean += weights[i] * slopes[i];
+      row_sum += probs[i];
+      mean += probs[i] * d_scores[i];
     }
-    // The total is 1 but for the rounding of the log-sum-exp, which this division cancels.
-    delta[query] = mean = total == 0 ? 0 : mean / total;
-    for (int i = 0; i < count; ++i) slopes[i] = weights[i] * (slopes[i] - mean);
-    partners.Blend(slopes, keys, row);
+    // The row sum is 1 but for the rounding of the log-sum-exp, which this division cancels.
+    delta[query] = mean = row_sum == 0 ? 0 : mean / row_sum;
+    for (int i = 0; i < count; ++i) d_scores[i] = probs[i] * (d_scores[i] - mean);
+    columns.WeightedSum(d_scores, keys, row);
     head.Store(row, head.scale, call.gradients.q, query);
     if (call.gradients.bias == nullptr) continue;
-    for (int i = 0; i < count; ++i) bias_sums[partners.bias_index[i]] += slopes[i];
+    for (int i = 0; i < count; ++i) bias_sums[columns.bias_index[i]] += d_scores[i];
   }
 }
 
 template <typename Real>
-STILLVOX_CPU_CLONES void KeyGradients(const BackwardCall& call, const Head<Real>& head,
+STILLVOX_CPU_CLONES void BackwardDkDv(const BackwardCall& call, const Head<Real>& head,
                                       const Real* queries, const Real* out_gradients, Range keys,
                                       const Real* delta) {
   const double* log_sum_exp = call.outputs.log_sum_exp + head.first_voxel;
-  Partners<Real> partners(head);
-  typename Partners<Real>::Values weights;
-  typename Partners<Real>::Values slopes;
+  Columns<Real> columns(head);
+  typename Columns<Real>::Values probs;
+  typename Columns<Real>::Values d_scores;
   Row<Real> row;
   for (int key = keys.begin; key < keys.end; ++key) {
-    partners.template Find<Owner::kKey>(key);
+    columns.template Find<RowType::kKey>(key);
     head.Load(call.inputs.k, key, row.data());
-    partners.Logits(row, queries, weights);
+    columns.Logits(row, queries, probs);
     head.Load(call.inputs.v, key, row.data());
-    partners.Dots(row, out_gradients, slopes);
-    for (int i = 0; i < partners.count; ++i) {
-      weights[i] = cpu::Exp(static_cast<Real>(weights[i] - log_sum_exp[partners.voxel[i]]));
-      slopes[i] = weights[i] * (slopes[i] - delta[partners.voxel[i]]);
+    columns.DotProducts(row, out_gradients, d_scores);
+    for (int i = 0; i < columns.count; ++i) {
+      probs[i] = cpu::Exp(static_cast<Real>(probs[i] - log_sum_exp[columns.voxel[i]]));
+      d_scores[i] = probs[i] * (d_scores[i] - delta[columns.voxel[i]]);
     }
-    partners.Blend(weights, out_gradients, row);
+    columns.WeightedSum(probs, out_gradients, row);
     head.Store(row, 1, call.gradients.v, key);
-    partners.Blend(slopes, queries, row);
+    columns.WeightedSum(d_scores, queries, row);
     head.Store(row, head.scale, call.gradients.k, key);
   }
 }
 
-constexpr int kMaxShares = 256;
+constexpr int kMaxSplits = 256;
 
-// Calls work(share, voxels) in parallel, on shares that depend on the volume alone.
+// Calls work(split, voxels) in parallel, on splits that depend on the volume alone.
 template <typename Work>
-void ForEachShare(const Windows& windows, Work&& work) {
-  const int step = std::max(CeilDiv(windows.voxels(), kMaxShares), 64);
+void ForEachSplit(const Windows& windows, Work&& work) {
+  const int step = std::max(CeilDiv(windows.voxels(), kMaxSplits), 64);
 #pragma omp parallel for schedule(dynamic)
   for (int begin = 0; begin < windows.voxels(); begin += step) {
     work(begin / step, Range{begin, std::min(begin + step, windows.voxels())});
@@ -314,7 +315,7 @@ void Forward(const ForwardCall& call) {
       const Head<Real> head(call.spec, call.inputs, item, h);
       head.Pack(call.inputs.k, keys.get());
       head.Pack(call.inputs.v, values.get());
-      ForEachShare(head.windows, [&](int, Range queries) {
+      ForEachSplit(head.windows, [&](int, Range queries) {
         Attend(call, head, keys.get(), values.get(), queries);
       });
     }
@@ -329,24 +330,24 @@ void Backward(const BackwardCall& call) {
   std::vector<Real> delta(windows.voxels());
   const int64_t entries = call.gradients.bias ? windows.bias_count() : 0;
   for (int64_t h = 0; h < call.spec.heads; ++h) {
-    std::vector<double> bias_sums(kMaxShares * entries);
+    std::vector<double> bias_sums(kMaxSplits * entries);
     for (int64_t item = 0; item < call.spec.batch; ++item) {
       const Head<Real> head(call.spec, call.inputs, item, h);
       head.Pack(call.inputs.k, first.get());
       head.Pack(call.inputs.v, second.get());
-      ForEachShare(windows, [&](int share, Range queries) {
-        QueryGradients(call, head, first.get(), second.get(), queries, delta.data(),
-                       bias_sums.data() + share * entries);
+      ForEachSplit(windows, [&](int split, Range queries) {
+        BackwardDq(call, head, first.get(), second.get(), queries, delta.data(),
+                   bias_sums.data() + split * entries);
       });
       head.Pack(call.inputs.q, first.get());
       head.Pack(call.gradients.out, second.get());
-      ForEachShare(windows, [&](int, Range keys) {
-        KeyGradients(call, head, first.get(), second.get(), keys, delta.data());
+      ForEachSplit(windows, [&](int, Range keys) {
+        BackwardDkDv(call, head, first.get(), second.get(), keys, delta.data());
       });
     }
     for (int64_t i = 0; i < entries; ++i) {
       double sum = 0;
-      for (int share = 0; share < kMaxShares; ++share) sum += bias_sums[share * entries + i];
+      for (int split = 0; split < kMaxSplits; ++split) sum += bias_sums[split * entries + i];
       static_cast<Real*>(call.gradients.bias)[h * entries + i] = static_cast<Real>(sum);
     }
   }

@@ -1,13 +1,15 @@
-// Chooses a march, a sweep or the plain kernels, in that order, and finishes the bias gradient.
+// Dispatches to the first of the sm90, sm80 and SIMT kernels that covers a call, and reduces the
+// partial sums of the bias gradient.
 #include <algorithm>
 #include <cstdlib>
 #include <limits>
 
+#include "kernels/attention/dependent_launch.cuh"
 #include "kernels/attention/launchers.cuh"
-#include "kernels/attention/march_plan.cuh"
-#include "kernels/attention/overlap.cuh"
+#include "kernels/attention/sm90_plan.cuh"
 #include "kernels/common/hopper.h"
 #include "kernels/common/launch.cuh"
+#include "kernels/ptx/sync.cuh"
 
 namespace stillvox::kernels::attention {
 namespace {
@@ -15,10 +17,11 @@ namespace {
 constexpr char kName[] = "neighbourhood attention";
 constexpr int kSumWarps = 32;
 
-// A block takes 32 taps of one head. Each warp sums every 32nd share, and the first adds those up.
+// A block takes 32 taps of one head. Each warp sums every 32nd partial, and warp 0 adds those up.
 template <typename Real>
-__global__ void SumSharesKernel(const __grid_constant__ Windows windows, const Real* shares,
-                                int64_t count, int64_t heads, Real* gradient) {
+__global__ void ReduceBiasPartialsKernel(const __grid_constant__ Windows windows,
+                                         const Real* partials, int64_t count, int64_t heads,
+                                         Real* gradient) {
   __shared__ double sums[kSumWarps][32];
   const int taps = windows.tap_count();
   const int64_t head = blockIdx.x;
@@ -29,7 +32,7 @@ __global__ void SumSharesKernel(const __grid_constant__ Windows windows, const R
   if (tap < taps) {
 #pragma unroll 8
     for (int64_t i = warp; i < count; i += kSumWarps)
-      sum += shares[(i * heads + head) * taps + tap];
+      sum += partials[(i * heads + head) * taps + tap];
   }
   sums[warp][lane] = sum;
   __syncthreads();
@@ -42,24 +45,24 @@ __global__ void SumSharesKernel(const __grid_constant__ Windows windows, const R
        i += gridDim.y * blockDim.x) {
     if (!windows.IsTap(i)) of_head[i] = 0;
   }
-  WaitForPreviousKernel();
+  ptx::griddepcontrol_wait();
 }
 
-// If `early`, the kernel before the latest has written the shares, and the sum need not wait.
+// If `overlap`, the partials come from the last kernel but one, and this may run beside the last.
 template <typename Real>
-void SumShares(const BackwardCall& call, const void* shares, int64_t count, bool early,
-               cudaStream_t stream) {
+void ReduceBiasPartials(const BackwardCall& call, const void* partials, int64_t count, bool overlap,
+                        cudaStream_t stream) {
   const Windows windows(call.spec);
   const int64_t heads = call.spec.heads;
-  LaunchEarlyIf(early, SumSharesKernel<Real>,
-                {dim3(heads, CeilDiv(windows.tap_count(), 32)), 32 * kSumWarps}, stream, windows,
-                static_cast<const Real*>(shares), count, heads,
-                static_cast<Real*>(call.gradients.bias));
+  LaunchDependentIf(overlap, ReduceBiasPartialsKernel<Real>,
+                    {dim3(heads, CeilDiv(windows.tap_count(), 32)), 32 * kSumWarps}, stream,
+                    windows, static_cast<const Real*>(partials), count, heads,
+                    static_cast<Real*>(call.gradients.bias));
 }
 
-// A sweep counts its way through a volume in 16-byte pieces, in 32 bits.
+// The sm80 kernels index a volume in 16-byte vectors, with 32-bit offsets.
 template <typename... Arrays>
-bool AreWithinReach(const AttentionSpec& spec, const Arrays&... arrays) {
+bool OffsetsFitInt32(const AttentionSpec& spec, const Arrays&... arrays) {
   const auto reach = [&](const HeadArray<const void*>& array) {
     int64_t elements = 0;
     for (int a = 0; a < 3; ++a) elements += std::abs(array.stride[a]) * spec.extent[a];
@@ -68,61 +71,63 @@ bool AreWithinReach(const AttentionSpec& spec, const Arrays&... arrays) {
   return ((reach(arrays) <= std::numeric_limits<int>::max()) && ...);
 }
 
-Card CurrentCard() {
+DeviceLimits CurrentDeviceLimits() {
   return {gpu::DeviceAttribute(cudaDevAttrMultiProcessorCount), gpu::SharedBytesLimit()};
 }
 
-size_t QueryScalarBytes(const AttentionSpec& spec) {
+size_t SoftmaxStatsBytes(const AttentionSpec& spec) {
   const Voxel extent = Windows(spec).extent;
-  return spec.batch * spec.heads * extent[0] * extent[1] * ScalarPitch(extent[2]) * 8;
+  return spec.batch * spec.heads * extent[0] * extent[1] * StatsPitch(extent[2]) * 8;
 }
 
 }  // namespace
 
 Status ForwardOnGpu(const ForwardCall& call, cudaStream_t stream) {
-  if (UseHopper() && MarchForward(call, stream)) return gpu::LaunchStatus(kName);
-  const auto plan = PlanSweep(call.spec, Pass::kForward, false, CurrentCard());
-  if (plan && AreWithinReach(call.spec, call.inputs.k, call.inputs.v)) {
-    SweepForward(call, *plan, stream);
+  if (UseHopper() && Sm90Forward(call, stream)) return gpu::LaunchStatus(kName);
+  const auto plan = MakeSm80Plan(call.spec, Pass::kForward, false, CurrentDeviceLimits());
+  if (plan && OffsetsFitInt32(call.spec, call.inputs.k, call.inputs.v)) {
+    Sm80Forward(call, *plan, stream);
   } else {
-    PlainForward(call, stream);
+    SimtForward(call, stream);
   }
   return gpu::LaunchStatus(kName);
 }
 
 size_t BackwardWorkspaceBytesOnGpu(const AttentionSpec& spec) {
-  if (spec.bias == AttentionBias::kNone) return QueryScalarBytes(spec);
-  const auto plan = PlanSweep(spec, Pass::kQueryGradients, true, CurrentCard());
-  const int64_t shares = std::max({plan ? plan->blocks : 0, kPlainBiasShares * spec.heads,
-                                   (UseHopper() ? MarchBiasShares(spec) : 0) * spec.heads});
-  return QueryScalarBytes(spec) +
-         shares * Windows(spec).tap_count() * std::max(SizeOf(spec.type), 4);
+  if (spec.bias == AttentionBias::kNone) return SoftmaxStatsBytes(spec);
+  const auto plan = MakeSm80Plan(spec, Pass::kBackwardDq, true, CurrentDeviceLimits());
+  const int64_t partials = std::max({plan ? plan->blocks : 0, kSimtBiasPartials * spec.heads,
+                                     (UseHopper() ? Sm90BiasPartials(spec) : 0) * spec.heads});
+  return SoftmaxStatsBytes(spec) +
+         partials * Windows(spec).tap_count() * std::max(SizeOf(spec.type), 4);
 }
 
 Status BackwardOnGpu(const BackwardCall& call, void* memory, cudaStream_t stream) {
   const AttentionSpec& spec = call.spec;
-  const BackwardWorkspace workspace = {memory, static_cast<char*>(memory) + QueryScalarBytes(spec)};
+  const BackwardWorkspace workspace = {memory,
+                                       static_cast<char*>(memory) + SoftmaxStatsBytes(spec)};
   const bool want_bias = call.gradients.bias != nullptr;
-  const Card card = CurrentCard();
-  const auto queries = PlanSweep(spec, Pass::kQueryGradients, want_bias, card);
-  const auto keys = PlanSweep(spec, Pass::kKeyGradients, false, card);
-  int64_t shares = kPlainBiasShares;
-  const bool marched = UseHopper() && MarchQueryGradients(call, workspace, stream) &&
-                       MarchKeyGradients(call, workspace, stream);
-  if (marched) {
-    shares = MarchBiasShares(spec);
-  } else if (queries && keys &&
-             AreWithinReach(spec, call.inputs.q, call.inputs.k, call.inputs.v,
-                            call.gradients.out)) {
-    SweepQueryGradients(call, *queries, workspace, stream);
-    SweepKeyGradients(call, *keys, workspace, stream);
-    shares = queries->blocks / spec.heads;
+  const DeviceLimits device = CurrentDeviceLimits();
+  const auto dq_plan = MakeSm80Plan(spec, Pass::kBackwardDq, want_bias, device);
+  const auto dkdv_plan = MakeSm80Plan(spec, Pass::kBackwardDkDv, false, device);
+  int64_t partials = kSimtBiasPartials;
+  const bool ran_sm90 = UseHopper() && Sm90BackwardDq(call, workspace, stream) &&
+                        Sm90BackwardDkDv(call, workspace, stream);
+  if (ran_sm90) {
+    partials = Sm90BiasPartials(spec);
+  } else if (dq_plan && dkdv_plan &&
+             OffsetsFitInt32(spec, call.inputs.q, call.inputs.k, call.inputs.v,
+                             call.gradients.out)) {
+    Sm80BackwardDq(call, *dq_plan, workspace, stream);
+    Sm80BackwardDkDv(call, *dkdv_plan, workspace, stream);
+    partials = dq_plan->blocks / spec.heads;
   } else {
-    PlainBackward(call, workspace, stream);
+    SimtBackward(call, workspace, stream);
   }
   if (want_bias) {
-    const auto sum = spec.type == DataType::kFloat64 ? SumShares<double> : SumShares<float>;
-    sum(call, workspace.bias_shares, shares, marched, stream);
+    const auto sum =
+        spec.type == DataType::kFloat64 ? ReduceBiasPartials<double> : ReduceBiasPartials<float>;
+    sum(call, workspace.bias_partials, partials, ran_sm90, stream);
   }
   return gpu::LaunchStatus(kName);
 }

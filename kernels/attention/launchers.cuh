@@ -5,39 +5,39 @@
 #include <cuda_runtime.h>
 
 #include "kernels/attention/passes.h"
-#include "kernels/attention/sweep_plan.h"
+#include "kernels/attention/sm80_plan.h"
 
 namespace stillvox::kernels::attention {
 
 struct BackwardWorkspace {
-  // Eight bytes a query, with some padding, which the query pass fills for the key pass.
-  void* query_scalars;
-  // (shares, heads, taps): parts of the bias gradient, in its type.
-  void* bias_shares;
+  // Eight bytes a query, with some padding, which the dQ pass fills for the dK/dV pass.
+  void* softmax_stats;
+  // (partials, heads, taps): partial sums of the bias gradient, in its type.
+  void* bias_partials;
 };
 
-void SweepForward(const ForwardCall& call, const SweepPlan& plan, cudaStream_t stream);
-// Writes a share of the bias gradient for each block.
-void SweepQueryGradients(const BackwardCall& call, const SweepPlan& plan,
-                         const BackwardWorkspace& workspace, cudaStream_t stream);
-void SweepKeyGradients(const BackwardCall& call, const SweepPlan& plan,
-                       const BackwardWorkspace& workspace, cudaStream_t stream);
+void Sm80Forward(const ForwardCall& call, const Sm80Plan& plan, cudaStream_t stream);
+// Writes one partial sum of the bias gradient for each block.
+void Sm80BackwardDq(const BackwardCall& call, const Sm80Plan& plan,
+                    const BackwardWorkspace& workspace, cudaStream_t stream);
+void Sm80BackwardDkDv(const BackwardCall& call, const Sm80Plan& plan,
+                      const BackwardWorkspace& workspace, cudaStream_t stream);
 
 // These need Hopper. Each returns false or 0 if it does not cover the call, and then the workspace
 // and the outputs may hold anything.
-bool MarchForward(const ForwardCall& call, cudaStream_t stream);
-// The shares of the bias gradient that a march writes for each head.
-int64_t MarchBiasShares(const AttentionSpec& spec);
-bool MarchQueryGradients(const BackwardCall& call, const BackwardWorkspace& workspace,
-                         cudaStream_t stream);
-bool MarchKeyGradients(const BackwardCall& call, const BackwardWorkspace& workspace,
-                       cudaStream_t stream);
+bool Sm90Forward(const ForwardCall& call, cudaStream_t stream);
+// How many partial sums of the bias gradient Sm90BackwardDq writes for each head.
+int64_t Sm90BiasPartials(const AttentionSpec& spec);
+bool Sm90BackwardDq(const BackwardCall& call, const BackwardWorkspace& workspace,
+                    cudaStream_t stream);
+bool Sm90BackwardDkDv(const BackwardCall& call, const BackwardWorkspace& workspace,
+                      cudaStream_t stream);
 
-constexpr int kPlainBiasShares = 32;
+constexpr int kSimtBiasPartials = 32;
 
-void PlainForward(const ForwardCall& call, cudaStream_t stream);
-void PlainBackward(const BackwardCall& call, const BackwardWorkspace& workspace,
-                   cudaStream_t stream);
+void SimtForward(const ForwardCall& call, cudaStream_t stream);
+void SimtBackward(const BackwardCall& call, const BackwardWorkspace& workspace,
+                  cudaStream_t stream);
 
 }  // namespace stillvox::kernels::attention
 

@@ -1,4 +1,9 @@
 // Which keys a query sees and which bias entry each pair takes. Shared by the CPU and the GPU.
+//
+// All the kernels speak of the rows and columns of the score matrix. A row is a voxel whose result
+// is being accumulated, and its columns are the voxels that contribute to it. Of the volume itself,
+// a plane has one z, and a line has one z and one y. A halo is the box that holds all the columns
+// of some rows, and a tap is a position in the window.
 #ifndef STILLVOX_KERNELS_ATTENTION_WINDOW_H_
 #define STILLVOX_KERNELS_ATTENTION_WINDOW_H_
 
@@ -16,9 +21,10 @@ constexpr int kMaxHeadSize = 128;
 
 using Voxel = std::array<int, 3>;
 
-// A pass owns queries and visits their keys, or owns keys and visits the queries that see them.
-// Either way the voxels that it visits are the owner's partners.
-enum class Owner { kQuery, kKey };
+// In the forward and dQ passes the rows are queries, and their columns are the keys that they see.
+// The dK/dV pass works on the transpose: its rows are keys, and their columns the queries that see
+// them.
+enum class RowType { kQuery, kKey };
 
 struct Range {
   STILLVOX_HOST_DEVICE int size() const { return end - begin; }
@@ -30,32 +36,32 @@ struct Range {
 
 // One residue class of one axis, in which dilation has become 1.
 struct Axis {
-  template <Owner kOwner>
-  STILLVOX_HOST_DEVICE Range Partners(int i) const {
+  template <RowType kRowType>
+  STILLVOX_HOST_DEVICE Range Columns(int i) const {
     const int radius = window / 2;
     if (!shift) return {std::max(i - radius, 0), std::min(i + radius + 1, length)};
-    if (kOwner == Owner::kKey) {
+    if (kRowType == RowType::kKey) {
       return {i < window ? 0 : i - radius, i >= length - window ? length : i + radius + 1};
     }
     const int start = std::max(std::min(i - radius, length - window), 0);
     return {start, start + window};
   }
 
-  // The partners of any of `owners`, which must not be empty.
-  template <Owner kOwner>
-  STILLVOX_HOST_DEVICE Range Partners(Range owners) const {
-    return {Partners<kOwner>(owners.begin).begin, Partners<kOwner>(owners.end - 1).end};
+  // The columns of any of `rows`, which must not be empty.
+  template <RowType kRowType>
+  STILLVOX_HOST_DEVICE Range Columns(Range rows) const {
+    return {Columns<kRowType>(rows.begin).begin, Columns<kRowType>(rows.end - 1).end};
   }
 
   // A pair's tap, from 0 to Windows::taps, is key - TapOrigin(query).
   STILLVOX_HOST_DEVICE int TapOrigin(int query) const {
     if (!shift) return query - window / 2;
-    return relative ? query - (window - 1) : Partners<Owner::kQuery>(query).begin;
+    return relative ? query - (window - 1) : Columns<RowType::kQuery>(query).begin;
   }
 
-  template <Owner kOwner>
-  STILLVOX_HOST_DEVICE int Tap(int owner, int partner) const {
-    return kOwner == Owner::kQuery ? partner - TapOrigin(owner) : owner - TapOrigin(partner);
+  template <RowType kRowType>
+  STILLVOX_HOST_DEVICE int Tap(int row, int column) const {
+    return kRowType == RowType::kQuery ? column - TapOrigin(row) : row - TapOrigin(column);
   }
 
   int length;
@@ -106,10 +112,10 @@ struct Windows {
   STILLVOX_HOST_DEVICE bool FindKey(const Voxel& query, const Voxel& tap, Voxel& key) const {
     for (int a = 0; a < 3; ++a) {
       const Axis axis = AxisOf(a, query[a] % dilation[a]);
-      const int own = query[a] / dilation[a];
-      const int partner = axis.TapOrigin(own) + tap[a];
-      if (!axis.Partners<Owner::kQuery>(own).contains(partner)) return false;
-      key[a] = query[a] + (partner - own) * dilation[a];
+      const int in_class = query[a] / dilation[a];
+      const int column = axis.TapOrigin(in_class) + tap[a];
+      if (!axis.Columns<RowType::kQuery>(in_class).contains(column)) return false;
+      key[a] = query[a] + (column - in_class) * dilation[a];
     }
     return true;
   }
@@ -132,24 +138,26 @@ struct Windows {
     return true;
   }
 
-  // Calls visit(partner, bias index) for each partner of `owner`, x fastest.
-  template <Owner kOwner, typename Visit>
-  STILLVOX_HOST_DEVICE void ForEachPartner(const Voxel& owner, Visit&& visit) const {
+  // Calls visit(column, bias index) for each column of `row`, x fastest.
+  template <RowType kRowType, typename Visit>
+  STILLVOX_HOST_DEVICE void ForEachColumn(const Voxel& row, Visit&& visit) const {
     std::array<Axis, 3> axis;
     std::array<Range, 3> range;
-    Voxel own;
+    Voxel in_class;
     for (int a = 0; a < 3; ++a) {
-      axis[a] = AxisOf(a, owner[a] % dilation[a]);
-      own[a] = owner[a] / dilation[a];
-      range[a] = axis[a].Partners<kOwner>(own[a]);
+      axis[a] = AxisOf(a, row[a] % dilation[a]);
+      in_class[a] = row[a] / dilation[a];
+      range[a] = axis[a].Columns<kRowType>(in_class[a]);
     }
     for (int z = range[0].begin; z < range[0].end; ++z) {
       for (int y = range[1].begin; y < range[1].end; ++y) {
         for (int x = range[2].begin; x < range[2].end; ++x) {
-          visit(Voxel{owner[0] + (z - own[0]) * dilation[0], owner[1] + (y - own[1]) * dilation[1],
-                      owner[2] + (x - own[2]) * dilation[2]},
-                BiasIndex({axis[0].Tap<kOwner>(own[0], z), axis[1].Tap<kOwner>(own[1], y),
-                           axis[2].Tap<kOwner>(own[2], x)}));
+          visit(Voxel{row[0] + (z - in_class[0]) * dilation[0],
+                      row[1] + (y - in_class[1]) * dilation[1],
+                      row[2] + (x - in_class[2]) * dilation[2]},
+                BiasIndex({axis[0].Tap<kRowType>(in_class[0], z),
+                           axis[1].Tap<kRowType>(in_class[1], y),
+                           axis[2].Tap<kRowType>(in_class[2], x)}));
         }
       }
     }

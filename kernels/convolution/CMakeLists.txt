@@ -1,2 +1,2 @@
 stillvox_operator(SOURCES conditioning.cc convolution.cc convolution_cpu.cc
-  CUDA_SOURCES conditioning_gpu.cu cube.cu pointwise.cu)
+  CUDA_SOURCES simt_conditioning.cu sm90_conv3d_forward.cu sm90_pointwise_forward.cu)

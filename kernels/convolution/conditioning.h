@@ -9,7 +9,7 @@
 
 namespace stillvox::kernels {
 
-// y = second(relu(first(x))). Unlike a library's product, it rounds alike at every batch size.
+// y = second(relu(first(x))). Unlike a library's GEMM, it rounds alike at every batch size.
 struct Conditioning {
   // As (inputs + 1, outputs): the weights, and in the last row the bias.
   struct Layer {
@@ -19,13 +19,13 @@ struct Conditioning {
   };
 
   STILLVOX_HOST_DEVICE void Compute(int64_t index) const {
-    const float* own = x + index / second.outputs * first.inputs;
+    const float* input = x + index / second.outputs * first.inputs;
     const float* weights = second.values + index % second.outputs;
     float sum = weights[int64_t{second.inputs} * second.outputs];
     for (int64_t h = 0; h < second.inputs; ++h) {
       float hidden = first.values[int64_t{first.inputs} * first.outputs + h];
       for (int64_t i = 0; i < first.inputs; ++i)
-        hidden += own[i] * first.values[i * first.outputs + h];
+        hidden += input[i] * first.values[i * first.outputs + h];
       sum += fmaxf(hidden, 0) * weights[h * second.outputs];
     }
     y[index] = sum;

@@ -10,7 +10,7 @@
 #include "kernels/convolution/layout.h"
 #include "kernels/convolution/moments.h"
 #include "kernels/convolution/passes.h"
-#include "kernels/convolution/share.h"
+#include "kernels/convolution/tile_scheduler.h"
 
 namespace stillvox::kernels {
 namespace {
@@ -26,9 +26,9 @@ bool HasKernel(const ConvolutionShape& shape) {
     return channels == 32 || channels == 64 || channels == 128;
   };
   switch (kind) {
-    case Kind::kCube:
+    case Kind::k3x3x3:
       return out == 1 ? in == 32 : is_width(out) && (in == 4 || is_width(in));
-    case Kind::kPoint:
+    case Kind::k1x1x1:
       return (in == 64 || in == 128) && (out == in || out == 3 * in);
     case Kind::kDown:
       return (in == 32 || in == 64) && out == 2 * in;
@@ -60,7 +60,7 @@ Status CheckOptions(const ConvolutionProblem& problem) {
     if (kind == Kind::kDown || kind == Kind::kUp || in < 32) {
       return Refuse("a norm folds only into a 1x1x1 or 3x3x3 convolution of 32 channels or more");
     }
-    if (norm.groups < 1 || in / convolution::kQuad % norm.groups != 0) {
+    if (norm.groups < 1 || in / convolution::kMomentChannels % norm.groups != 0) {
       return Refuse(std::to_string(in) + " channels are in " + std::to_string(norm.groups) +
                     " groups; each must have a multiple of 4");
     }
@@ -90,7 +90,7 @@ Status CheckConvolutionShape(const ConvolutionShape& shape) {
   if (HasKernel(shape)) return {};
   return Refuse("this kind has no kernel from " + std::to_string(shape.in) + " channels to " +
                 std::to_string(shape.out) +
-                "; a cube takes 4, 32, 64 or 128 to 32, 64 or 128, and 32 to 1; a point takes 64 "
+                "; 3x3x3 takes 4, 32, 64 or 128 to 32, 64 or 128, and 32 to 1; 1x1x1 takes 64 "
                 "or 128 to as many or three times as many; down doubles 32 or 64; up halves 64 or "
                 "128");
 }
@@ -147,9 +147,9 @@ Status Convolve(const ConvolutionProblem& problem, Executor executor) {
   }
 #ifdef STILLVOX_WITH_CUDA
   if (UseHopper()) {
-    return problem.shape.kind == Kind::kCube
-               ? convolution::CubeOnGpu(problem, executor.stream)
-               : convolution::PointwiseOnGpu(problem, executor.stream);
+    return problem.shape.kind == Kind::k3x3x3
+               ? convolution::Sm90Conv3d(problem, executor.stream)
+               : convolution::Sm90Pointwise(problem, executor.stream);
   }
 #endif
   return Refuse("on CUDA it needs a Hopper GPU, and a build for architecture 90");

@@ -1,7 +1,6 @@
-// The convolutions of a narrow 3D network, with the passes on either side folded in:
+// The convolutions of a narrow 3D network, with a fused prologue and epilogue:
 //
-//   y = convolve(norm(x)) + bias + residual,  and the moments of y, from which the next norm is
-//   made
+//   y = convolve(norm(x)) + bias + residual,  and the moments of y for the next layer's norm
 //
 // It is for inference. Arrays are float16 (items, z, y, x, channels), and sums are in float. An
 // item's result is the same bits on every run, whatever else is in the batch. On CUDA it needs a
@@ -19,28 +18,31 @@ namespace stillvox::kernels {
 
 // Taps count x fastest.
 enum class ConvolutionKind {
-  kCube,   // 3x3x3, padded with zeros after the norm. The weight is (out, 27 * in).
-  kPoint,  // 1x1x1. The weight is (out, in).
+  k3x3x3,  // Padded with zeros after the norm. The weight is (out, 27 * in).
+  k1x1x1,  // The weight is (out, in).
   kDown,   // 2x2x2 with a stride of 2. The weight is (out, 8 * in).
   kUp,     // Its transpose. The weight is (8 * out, in), and the bias (8 * out).
+  // Other names for the first two.
+  kCube = k3x3x3,
+  kPoint = k1x1x1,
 };
 
 struct ConvolutionShape {
-  ConvolutionKind kind = ConvolutionKind::kCube;
+  ConvolutionKind kind = ConvolutionKind::k3x3x3;
   int in = 0;
   int out = 0;
 };
 
-// Of four neighbouring channels of one item, over its live voxels. Sums are a whole part and a
-// number of 2^-24ths, so that the order in which they are added cannot matter. Each has a cache
-// line to itself, because the whole GPU adds to it.
+// Of four neighbouring channels of one item, over its live voxels. Sums are in fixed point, as a
+// whole part and a number of 2^-24ths, so the order of the atomic additions cannot matter. Each has
+// a cache line to itself, because the whole GPU adds to it.
 struct alignas(128) Moments {
   int64_t sum[2];
   int64_t squares[2];
   int64_t voxels;
 };
 
-// Group norm, then scale and shift. Before a kCube, a SiLU follows.
+// Group norm, then scale and shift. Before a k3x3x3, a SiLU follows.
 struct FoldedNorm {
   // Of x, as (items, in / 4). Without them there is no norm.
   const Moments* moments = nullptr;
@@ -53,14 +55,14 @@ struct FoldedNorm {
   int64_t modulation_stride = 0;
 };
 
-// A stretch along z of an 8x8 column that has live voxels in each plane.
+// A stack along z of 8x8 patches, each of which has a live voxel.
 struct LiveColumn {
   int item;
   int y;
   int x;
   int z_begin;
   int z_end;
-  int planes_before;  // In the stretches before this one.
+  int planes_before;  // In the stacks before this one.
 };
 
 // Which voxels are live. A dead voxel of x counts as outside the volume and may hold anything, and
@@ -85,7 +87,7 @@ struct ConvolutionProblem {
   BrickMask mask;
 
   const void* x = nullptr;
-  FoldedNorm norm;                 // For a kPoint, or a kCube from 32 channels or more.
+  FoldedNorm norm;                 // For a k1x1x1, or a k3x3x3 from 32 channels or more.
   const void* weight = nullptr;    // From PackConvolutionWeight.
   const float* bias = nullptr;     // Optional.
   const void* residual = nullptr;  // Optional, except that a kDown has none. It may be y.

@@ -1,4 +1,4 @@
-// The CPU twin. It shares out the work as the GPU does, and computes a voxel at a time.
+// The CPU twin. It uses the GPU's tile scheduler, and computes a voxel at a time.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -9,7 +9,7 @@
 #include "kernels/convolution/layout.h"
 #include "kernels/convolution/moments.h"
 #include "kernels/convolution/passes.h"
-#include "kernels/convolution/share.h"
+#include "kernels/convolution/tile_scheduler.h"
 
 namespace stillvox::kernels::convolution {
 namespace {
@@ -43,13 +43,13 @@ class Worker {
   Worker(const ConvolutionProblem& problem, const std::vector<float>& weight)
       : problem_(problem), shape_(problem.shape), weight_(weight), rows_(RowsOf(shape_)) {}
 
-  void Compute(const Run& run) {
+  void Compute(const WorkTile& tile) {
     for (int c = 0; problem_.norm.moments != nullptr && c < shape_.in; ++c) {
-      norm_[c] = AffineOf(problem_.norm, shape_.in, run.item, c);
+      norm_[c] = AffineOf(problem_.norm, shape_.in, tile.item, c);
     }
-    for (int z = run.z_begin; z < run.z_end; ++z) {
+    for (int z = tile.z_begin; z < tile.z_end; ++z) {
       for (int i = 0; i < kPatch * kPatch; ++i) {
-        const Voxel voxel = {run.item, z, run.y + i / kPatch, run.x + i % kPatch};
+        const Voxel voxel = {tile.item, z, tile.y + i / kPatch, tile.x + i % kPatch};
         if (Exists(voxel)) Compute(voxel);
       }
     }
@@ -71,7 +71,7 @@ class Worker {
   void Compute(const Voxel& v) {
     std::fill_n(sums_.begin(), rows_, 0.0F);
     if (problem_.bias != nullptr) std::copy_n(problem_.bias, rows_, sums_.begin());
-    if (shape_.kind == Kind::kCube) {
+    if (shape_.kind == Kind::k3x3x3) {
       for (int tap = 0; tap < 27; ++tap) {
         const Voxel near = {v.item, v.z + tap / 9 - 1, v.y + tap / 3 % 3 - 1, v.x + tap % 3 - 1};
         if (Exists(near)) Gather(tap, IndexOf(near));
@@ -93,7 +93,7 @@ class Worker {
       float value = static_cast<const Half*>(problem_.x)[voxel * shape_.in + c];
       if (problem_.norm.moments != nullptr) {
         value = norm_[c].gain * value + norm_[c].offset;
-        if (shape_.kind == Kind::kCube) value /= 1 + std::exp(-value);
+        if (shape_.kind == Kind::k3x3x3) value /= 1 + std::exp(-value);
         value = static_cast<Half>(value);
       }
       const float* weights = &weight_[(tap * shape_.in + c) * rows_];
@@ -110,17 +110,17 @@ class Worker {
       static_cast<Half*>(problem_.y)[at] = static_cast<Half>(values[c]);
     }
     if (problem_.moments == nullptr) return;
-    for (int c = 0; c < shape_.out; c += kQuad) {
+    for (int c = 0; c < shape_.out; c += kMomentChannels) {
       float sum = 0;
       float squares = 0;
-      for (int i = c; i < c + kQuad; ++i) {
+      for (int i = c; i < c + kMomentChannels; ++i) {
         sum += values[i];
         squares += values[i] * values[i];
       }
-      Moments& moments = problem_.moments[(int64_t{item} * shape_.out + c) / kQuad];
+      Moments& moments = problem_.moments[(int64_t{item} * shape_.out + c) / kMomentChannels];
       for (int part = 0; part < 2; ++part) {
-        std::atomic_ref(moments.sum[part]) += PartOf(sum, part);
-        std::atomic_ref(moments.squares[part]) += PartOf(squares, part);
+        std::atomic_ref(moments.sum[part]) += FixedPointPart(sum, part);
+        std::atomic_ref(moments.squares[part]) += FixedPointPart(squares, part);
       }
       ++std::atomic_ref(moments.voxels);
     }
@@ -142,8 +142,8 @@ void ConvolveOnCpu(const ConvolutionProblem& problem) {
 #pragma omp parallel for
   for (int index = 0; index < kWorkers; ++index) {
     Worker worker(problem, weight);
-    Share share(problem, index, kWorkers);
-    for (Run run{}; share.Next(run);) worker.Compute(run);
+    TileScheduler scheduler(problem, index, kWorkers);
+    for (WorkTile tile{}; scheduler.Next(tile);) worker.Compute(tile);
   }
 }
 

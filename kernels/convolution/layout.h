@@ -1,8 +1,8 @@
-// Where each weight lies once it is packed.
+// The layout of packed weights.
 //
-// A packed weight is a row of operands for warpgroup products, each 16 values deep. Rows and depths
-// are shuffled so that the values which one thread holds are neighbouring channels, and go to and
-// from memory in one access.
+// They are a sequence of wgmma B operands, one for each K step of 16, made of unswizzled core
+// matrices. N and K are permuted so that the values in one thread's fragment are neighbouring
+// channels, which it can load or store in one access.
 #ifndef STILLVOX_KERNELS_CONVOLUTION_LAYOUT_H_
 #define STILLVOX_KERNELS_CONVOLUTION_LAYOUT_H_
 
@@ -12,20 +12,21 @@
 
 namespace stillvox::kernels::convolution {
 
-// A patch is 8x8 voxels of one plane: the 64 rows of a product.
+// A patch is 8x8 voxels of one plane: the M = 64 rows of a wgmma.
 constexpr int kPatch = 8;
-constexpr int kDepth = 16;
-// The outputs of one product, for all kinds but kCube.
-constexpr int kPointOutputs = 64;
+constexpr int kMmaK = 16;
+// The N of one wgmma, for every kind but 3x3x3.
+constexpr int kPointwiseTileN = 64;
 
-// The output channels that one block computes of a kCube: as many as have room for their weights.
-constexpr int SliceOf(const ConvolutionShape& shape) {
+// The output channels that one block of a 3x3x3 convolution computes. Their weights must fit in
+// shared memory.
+constexpr int TileNOf(const ConvolutionShape& shape) {
   return shape.out == 1 ? 8 : shape.in == 128 ? 16 : 32;
 }
 
-// The products that one slice of a kCube takes for a plane. With four channels, the three x taps
-// fit in the depth of one.
-constexpr int OperandsOf(int in) { return in == 4 ? 3 : 9 * in / kDepth; }
+// The wgmmas that a 3x3x3 convolution takes for one plane of one N tile. With four channels, the
+// three x taps fit in one K step.
+constexpr int KStepsOf(int in) { return in == 4 ? 3 : 9 * in / kMmaK; }
 
 // Of the weight before it is packed.
 constexpr int RowsOf(const ConvolutionShape& shape) {
@@ -33,43 +34,44 @@ constexpr int RowsOf(const ConvolutionShape& shape) {
 }
 
 constexpr int ColumnsOf(const ConvolutionShape& shape) {
-  if (shape.kind == ConvolutionKind::kCube) return 27 * shape.in;
+  if (shape.kind == ConvolutionKind::k3x3x3) return 27 * shape.in;
   return shape.in * (shape.kind == ConvolutionKind::kDown ? 8 : 1);
 }
 
 constexpr int PackedCount(const ConvolutionShape& shape) {
-  if (shape.kind != ConvolutionKind::kCube) return RowsOf(shape) * ColumnsOf(shape);
-  const int slice = SliceOf(shape);
-  return CeilDiv(shape.out, slice) * slice * 3 * OperandsOf(shape.in) * kDepth;
+  if (shape.kind != ConvolutionKind::k3x3x3) return RowsOf(shape) * ColumnsOf(shape);
+  const int tile_n = TileNOf(shape);
+  return CeilDiv(shape.out, tile_n) * tile_n * 3 * KStepsOf(shape.in) * kMmaK;
 }
 
-// The column of a product that gives lane q of a quad the q-th quarter of `width` channels.
+// The accumulator column of a channel, such that lane q of a quad gets the q-th quarter of `width`
+// channels.
 constexpr int ColumnOfChannel(int channel, int width) {
   const int place = channel % (width / 4);
   return place / 2 * 8 + channel / (width / 4) * 2 + place % 2;
 }
 
-constexpr int IndexInOperands(int operand, int columns, int column, int depth) {
-  return ((operand * 2 + depth / 8) * columns + column) * 8 + depth % 8;
+constexpr int IndexInCoreMatrices(int k_step, int columns, int column, int k) {
+  return ((k_step * 2 + k / 8) * columns + column) * 8 + k % 8;
 }
 
 constexpr int PackedIndex(const ConvolutionShape& shape, int row, int column) {
-  if (shape.kind == ConvolutionKind::kCube) {
+  if (shape.kind == ConvolutionKind::k3x3x3) {
     // The three z taps lie side by side, the one for the earliest output plane first.
-    const int slice = SliceOf(shape);
+    const int tile_n = TileNOf(shape);
     const int place = column % (9 * shape.in);
-    const int depths = 9 * shape.in / OperandsOf(shape.in);
-    return IndexInOperands(
-        row / slice * OperandsOf(shape.in) + place / depths, 3 * slice,
-        (2 - column / (9 * shape.in)) * slice + ColumnOfChannel(row % slice, slice),
-        place % depths);
+    const int k_used = 9 * shape.in / KStepsOf(shape.in);
+    return IndexInCoreMatrices(
+        row / tile_n * KStepsOf(shape.in) + place / k_used, 3 * tile_n,
+        (2 - column / (9 * shape.in)) * tile_n + ColumnOfChannel(row % tile_n, tile_n),
+        place % k_used);
   }
-  // Of each 32 inputs a lane loads eight, which are its share of two products.
-  const int operand =
-      row / kPointOutputs * (ColumnsOf(shape) / kDepth) + column / 32 * 2 + column / 4 % 2;
-  const int depth = column / 2 % 2 * 8 + column % 32 / 8 * 2 + column % 2;
-  return IndexInOperands(operand, kPointOutputs,
-                         row % kPointOutputs / 32 * 32 + ColumnOfChannel(row % 32, 32), depth);
+  // Of each 32 inputs a lane loads eight, which are its A fragments for two K steps.
+  const int k_step =
+      row / kPointwiseTileN * (ColumnsOf(shape) / kMmaK) + column / 32 * 2 + column / 4 % 2;
+  const int k = column / 2 % 2 * 8 + column % 32 / 8 * 2 + column % 2;
+  return IndexInCoreMatrices(k_step, kPointwiseTileN,
+                             row % kPointwiseTileN / 32 * 32 + ColumnOfChannel(row % 32, 32), k);
 }
 
 }  // namespace stillvox::kernels::convolution

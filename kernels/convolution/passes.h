@@ -8,9 +8,9 @@
 namespace stillvox::kernels::convolution {
 
 void ConvolveOnCpu(const ConvolutionProblem& problem);
-Status CubeOnGpu(const ConvolutionProblem& problem, CUstream_st* stream);
+Status Sm90Conv3d(const ConvolutionProblem& problem, CUstream_st* stream);
 // Every other kind.
-Status PointwiseOnGpu(const ConvolutionProblem& problem, CUstream_st* stream);
+Status Sm90Pointwise(const ConvolutionProblem& problem, CUstream_st* stream);
 Status ConditionOnGpu(const Conditioning& problem, CUstream_st* stream);
 
 }  // namespace stillvox::kernels::convolution

@@ -38,11 +38,11 @@ using cpu::BFloat16;
 using cpu::Half;
 #endif
 
-// One value of a ChannelVector. A GPU waits for a load where it first uses the value, so loading
-// is kept apart from converting, and the waits for several values overlap.
-class Fetched {
+// One value of a ChannelVector, not yet converted. A GPU stalls on a load only where it first uses
+// the value, so keeping loads apart from conversions lets several of them overlap.
+class RawValue {
  public:
-  STILLVOX_HOST_DEVICE Fetched(const ChannelVector& vector, int64_t item, int64_t channel) {
+  STILLVOX_HOST_DEVICE RawValue(const ChannelVector& vector, int64_t item, int64_t channel) {
     const int64_t i = item * vector.item_stride + channel;
     const int size = vector.data == nullptr ? 0 : SizeOf(vector.type);
     if (size == 2) narrow_ = static_cast<const uint16_t*>(vector.data)[i];
@@ -67,7 +67,7 @@ class Fetched {
 
 STILLVOX_HOST_DEVICE double Read(const ChannelVector& vector, int64_t item, int64_t channel,
                                  double if_absent = 0) {
-  return Fetched(vector, item, channel).Value(vector, if_absent);
+  return RawValue(vector, item, channel).Value(vector, if_absent);
 }
 
 template <typename Real>
@@ -99,9 +99,9 @@ struct alignas(16) Moments {
   STILLVOX_HOST_DEVICE void Merge(const Moments& other) {
     if (other.count == 0) return;
     const Real distance = other.mean - mean;
-    const Real share = other.count / (count + other.count);
-    m2 += other.m2 + distance * (distance * (count * share));
-    mean += distance * share;
+    const Real fraction = other.count / (count + other.count);
+    m2 += other.m2 + distance * (distance * (count * fraction));
+    mean += distance * fraction;
     count += other.count;
   }
 };
@@ -144,16 +144,15 @@ struct GradientMap {
   Real constant;
 };
 
-struct FetchedChannel {
-  STILLVOX_HOST_DEVICE FetchedChannel(const GroupNormProblem& problem, int64_t item,
-                                      int64_t channel)
+struct RawChannel {
+  STILLVOX_HOST_DEVICE RawChannel(const GroupNormProblem& problem, int64_t item, int64_t channel)
       : pre(problem.pre, item, channel),
         weight(problem.weight, item, channel),
         bias(problem.bias, item, channel),
         scale(problem.scale, item, channel),
         shift(problem.shift, item, channel) {}
 
-  Fetched pre, weight, bias, scale, shift;
+  RawValue pre, weight, bias, scale, shift;
 };
 
 // The parameters of one channel of one item.
@@ -161,13 +160,13 @@ struct Channel {
   STILLVOX_HOST_DEVICE Channel(double pre, double weight, double bias, double scale, double shift)
       : pre(pre), weight(weight), bias(bias), factor(1 + scale), shift(shift) {}
 
-  STILLVOX_HOST_DEVICE Channel(const GroupNormProblem& problem, const FetchedChannel& fetched)
-      : Channel(fetched.pre.Value(problem.pre), fetched.weight.Value(problem.weight, 1),
-                fetched.bias.Value(problem.bias), fetched.scale.Value(problem.scale),
-                fetched.shift.Value(problem.shift)) {}
+  STILLVOX_HOST_DEVICE Channel(const GroupNormProblem& problem, const RawChannel& raw)
+      : Channel(raw.pre.Value(problem.pre), raw.weight.Value(problem.weight, 1),
+                raw.bias.Value(problem.bias), raw.scale.Value(problem.scale),
+                raw.shift.Value(problem.shift)) {}
 
   STILLVOX_HOST_DEVICE Channel(const GroupNormProblem& problem, int64_t item, int64_t channel)
-      : Channel(problem, FetchedChannel(problem, item, channel)) {}
+      : Channel(problem, RawChannel(problem, item, channel)) {}
 
   double pre;
   double weight;
@@ -231,10 +230,10 @@ STILLVOX_HOST_DEVICE AffineGradient FinishChannel(const Group& group, const Grou
                                                   const GradientSums<double>& sums,
                                                   const GroupNormGradients& gradients,
                                                   int64_t index, GradientMap<Real>& map) {
-  const double share = total.count == 0 ? 0 : 1 / total.count;
+  const double fraction = total.count == 0 ? 0 : 1 / total.count;
   // Centred values sum to zero, so what is left is the rounding of the saved mean.
-  const double drift = total.centred * share;
-  const double weight = -group.rstd * share;
+  const double drift = total.centred * fraction;
+  const double weight = -group.rstd * fraction;
   const double slope = weight * group.rstd * group.rstd * (total.dz_centred - drift * total.dz);
   const double constant = weight * total.dz - slope * drift;
   const double gain = group.rstd * channel.weight * channel.factor;

@@ -1,4 +1,5 @@
-// What a block of either pass is made of: a walk over its vectors, and reductions in a fixed order.
+// What the kernels of both passes share: their traits, a loop over a thread's vectors, and
+// reductions in a fixed order.
 #ifndef STILLVOX_KERNELS_GROUP_NORM_BLOCK_CUH_
 #define STILLVOX_KERNELS_GROUP_NORM_BLOCK_CUH_
 
@@ -13,10 +14,10 @@ namespace stillvox::kernels::group_norm {
 
 // The element type, layout and vector width that a kernel is compiled for.
 template <typename T, bool Last, int Width, typename Arithmetic = gpu::Accumulator<T>>
-struct Form {
+struct KernelTraits {
   using Element = T;
   using Real = Arithmetic;
-  static constexpr bool kLast = Last;
+  static constexpr bool kChannelsLast = Last;
   static constexpr int kWidth = Width;
   // The different channels in one vector.
   static constexpr int kChannels = Last ? Width : 1;
@@ -45,86 +46,87 @@ struct Form {
 };
 
 template <typename Function>
-void WithForm(const GroupNormProblem& problem, Function function) {
+void WithTraits(const GroupNormProblem& problem, Function function) {
   gpu::WithType(problem.type, [&]<typename T>(T) {
     constexpr int kWidth = 16 / sizeof(T);
     if (VectorWidth(problem) == 1) {
-      problem.channels_last ? function(Form<T, true, 1>{}) : function(Form<T, false, 1>{});
+      problem.channels_last ? function(KernelTraits<T, true, 1>{})
+                            : function(KernelTraits<T, false, 1>{});
     } else {
-      problem.channels_last ? function(Form<T, true, kWidth>{})
-                            : function(Form<T, false, kWidth>{});
+      problem.channels_last ? function(KernelTraits<T, true, kWidth>{})
+                            : function(KernelTraits<T, false, kWidth>{});
     }
   });
 }
 
-// Visits each live element of the lane's vectors as visit(channel slot, x, other), where `other`
+// Visits each live element of the thread's vectors as visit(channel slot, x, other), where `other`
 // is read from `second` if kTwoInputs. If `visit` returns a value, that goes to `out`, and masked
 // elements get 0. A vector is read before its place in `out` is written, so the two may alias.
-template <typename F, bool kTwoInputs = false, typename Visit>
-__device__ void Walk(const GroupNormProblem& problem, const Lane& lane, const void* second,
-                     void* out, Visit visit) {
-  using Real = typename F::Real;
-  using Vector = typename F::Vector;
+template <typename Traits, bool kTwoInputs = false, typename Visit>
+__device__ void ForEachElement(const GroupNormProblem& problem, const ThreadSlice& slice,
+                               const void* second, void* out, Visit visit) {
+  using Real = typename Traits::Real;
+  using Vector = typename Traits::Vector;
   constexpr bool kWrites = !std::is_void_v<decltype(visit(0, Real{}, Real{}))>;
   const auto process = [&](int64_t element, const Vector& a, const Vector& b, auto is_live) {
     [[maybe_unused]] Vector result;
 #pragma unroll
-    for (int i = 0; i < F::kWidth; ++i) {
-      const int slot = F::kLast ? i : 0;
+    for (int i = 0; i < Traits::kWidth; ++i) {
+      const int slot = Traits::kChannelsLast ? i : 0;
       const auto x = static_cast<Real>(a.values[i]);
       const auto other = static_cast<Real>(b.values[i]);
       if constexpr (kWrites) {
-        result.values[i] = typename F::Element(is_live(i) ? visit(slot, x, other) : Real{0});
+        result.values[i] = typename Traits::Element(is_live(i) ? visit(slot, x, other) : Real{0});
       } else if (is_live(i)) {
         visit(slot, x, other);
       }
     }
     if constexpr (kWrites) {
-      *reinterpret_cast<Vector*>(static_cast<typename F::Element*>(out) + element) = result;
+      *reinterpret_cast<Vector*>(static_cast<typename Traits::Element*>(out) + element) = result;
     }
   };
 
   int step = 0;
-  int64_t element = lane.element;
+  int64_t element = slice.element;
   if (problem.mask == nullptr) {
     // Four loads in flight for each input are what it takes to fill the memory system.
     constexpr int kBatch = 4;
 #pragma unroll 1
-    for (; step + kBatch <= lane.steps; step += kBatch, element += kBatch * lane.element_step) {
+    for (; step + kBatch <= slice.steps; step += kBatch, element += kBatch * slice.element_step) {
       Vector a[kBatch];
       Vector b[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        a[i] = F::Load(problem.x, element + i * lane.element_step);
-        b[i] = kTwoInputs ? F::Load(second, element + i * lane.element_step) : a[i];
+        a[i] = Traits::Load(problem.x, element + i * slice.element_step);
+        b[i] = kTwoInputs ? Traits::Load(second, element + i * slice.element_step) : a[i];
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        process(element + i * lane.element_step, a[i], b[i], [](int) { return true; });
+        process(element + i * slice.element_step, a[i], b[i], [](int) { return true; });
       }
     }
   }
 #pragma unroll 1
-  for (; step < lane.steps; ++step, element += lane.element_step) {
-    const Vector a = F::Load(problem.x, element);
-    const Vector b = kTwoInputs ? F::Load(second, element) : a;
-    const int64_t voxel = lane.voxel + step * lane.voxel_step;
+  for (; step < slice.steps; ++step, element += slice.element_step) {
+    const Vector a = Traits::Load(problem.x, element);
+    const Vector b = kTwoInputs ? Traits::Load(second, element) : a;
+    const int64_t voxel = slice.voxel + step * slice.voxel_step;
     process(element, a, b, [&](int i) {
-      return problem.mask == nullptr || problem.mask[voxel + (F::kLast ? 0 : i)] != 0;
+      return problem.mask == nullptr || problem.mask[voxel + (Traits::kChannelsLast ? 0 : i)] != 0;
     });
   }
 }
 
 // Merges every thread's partial results down its column. Afterwards shared[c] belongs to channel c
 // of the tile. `shared` holds kThreads * F::kChannels values.
-template <typename F, typename Partial>
-__device__ void MergeRows(const Tiling& tiling, const Lane& lane,
-                          const Partial (&own)[F::kChannels], Partial* shared) {
+template <typename Traits, typename Partial>
+__device__ void MergeRows(const Tiling& tiling, const ThreadSlice& slice,
+                          const Partial (&own)[Traits::kChannels], Partial* shared) {
   const int channels = tiling.tile_channels;
-  if (lane.in_tile) {
+  if (slice.in_tile) {
 #pragma unroll
-    for (int i = 0; i < F::kChannels; ++i) {
-      shared[lane.row * channels + lane.column * F::kChannels + i] = own[i];
+    for (int i = 0; i < Traits::kChannels; ++i) {
+      shared[slice.row * channels + slice.column * Traits::kChannels + i] = own[i];
     }
   }
   __syncthreads();
@@ -144,11 +146,11 @@ __device__ void MergeRows(const Tiling& tiling, const Lane& lane,
 // Copies a tile's merged results to `partials`, laid out as (items, channels, chunks).
 template <typename Partial>
 __device__ void WritePartials(const GroupNormProblem& problem, const Tiling& tiling,
-                              const Lane& lane, const Partial* shared, Partial* partials) {
+                              const ThreadSlice& slice, const Partial* shared, Partial* partials) {
   for (int i = threadIdx.x; i < tiling.tile_channels; i += kThreads) {
-    const int64_t channel = int64_t{lane.tile} * tiling.tile_channels + i;
+    const int64_t channel = int64_t{slice.tile} * tiling.tile_channels + i;
     if (channel >= problem.channels) return;
-    partials[(lane.item * problem.channels + channel) * tiling.chunks + lane.chunk] = shared[i];
+    partials[(slice.item * problem.channels + channel) * tiling.chunks + slice.chunk] = shared[i];
   }
 }
 

@@ -1,5 +1,5 @@
-// The CPU twin. Threads share out chunks whose bounds depend on the shape alone, so their number
-// does not change the result.
+// The CPU twin. Threads take chunks whose bounds depend on the shape alone, so their number does
+// not change the result.
 #include <algorithm>
 #include <cstdint>
 #include <vector>

@@ -1,4 +1,4 @@
-// How the CUDA kernels share out a tensor. Plain arithmetic, so that it is tested without a GPU.
+// How the CUDA kernels tile a tensor. This needs no CUDA, so that it is tested without a GPU.
 // Nothing here depends on the number of items, and so neither do an item's bits.
 #ifndef STILLVOX_KERNELS_GROUP_NORM_TILING_H_
 #define STILLVOX_KERNELS_GROUP_NORM_TILING_H_
@@ -70,16 +70,16 @@ inline Tiling StreamTiling(const GroupNormProblem& problem, int steps) {
   return MakeTiling(problem, kThreads / static_cast<int>(std::bit_ceil(rows)), steps);
 }
 
-// For a pass that sums. About 512 blocks an item fill a large card and leave few partial results.
-// The cap keeps a thread's float32 sums short.
-inline Tiling SumTiling(const GroupNormProblem& problem) {
+// For a pass that reduces. About 512 blocks an item fill a large device and leave few partial
+// results. The cap keeps a thread's float32 sums short.
+inline Tiling ReduceTiling(const GroupNormProblem& problem) {
   const int64_t vectors = problem.channels * problem.voxels / VectorWidth(problem);
   const int64_t steps = std::clamp<int64_t>(vectors / (512 * kThreads), 16, 64);
   return StreamTiling(problem, static_cast<int>(steps / 4 * 4));
 }
 
 // For a pass that writes, where short blocks cost nothing and leave the least idle tail.
-inline Tiling MapTiling(const GroupNormProblem& problem) { return StreamTiling(problem, 8); }
+inline Tiling ApplyTiling(const GroupNormProblem& problem) { return StreamTiling(problem, 8); }
 
 // One block a group, if groups are small enough for that to beat three launches.
 inline std::optional<Tiling> GroupTiling(const GroupNormProblem& problem) {
@@ -93,28 +93,28 @@ inline std::optional<Tiling> GroupTiling(const GroupNormProblem& problem) {
 }
 
 // The vectors that one thread visits.
-struct Lane {
-  STILLVOX_HOST_DEVICE Lane(const GroupNormProblem& problem, const Tiling& tiling, bool last,
-                            unsigned block, unsigned thread)
+struct ThreadSlice {
+  STILLVOX_HOST_DEVICE ThreadSlice(const GroupNormProblem& problem, const Tiling& tiling,
+                                   bool channels_last, unsigned block, unsigned thread)
       : tile(block % tiling.tiles),
         chunk(block / tiling.tiles % tiling.chunks),
         item(block / tiling.tiles / tiling.chunks),
-        column(last ? thread % tiling.columns : thread / tiling.rows),
-        row(last ? thread / tiling.columns : thread % tiling.rows),
-        channel(tile * tiling.tile_channels + column * (last ? tiling.width : 1)),
+        column(channels_last ? thread % tiling.columns : thread / tiling.rows),
+        row(channels_last ? thread / tiling.columns : thread % tiling.rows),
+        channel(tile * tiling.tile_channels + column * (channels_last ? tiling.width : 1)),
         in_tile(column < tiling.columns && row < tiling.rows),
-        voxel_step(tiling.rows * (last ? 1 : tiling.width)),
-        element_step(last ? voxel_step * problem.channels : voxel_step) {
+        voxel_step(tiling.rows * (channels_last ? 1 : tiling.width)),
+        element_step(channels_last ? voxel_step * problem.channels : voxel_step) {
     const int64_t first =
-        int64_t{chunk} * tiling.steps * voxel_step + row * (last ? 1 : tiling.width);
+        int64_t{chunk} * tiling.steps * voxel_step + row * (channels_last ? 1 : tiling.width);
     const int64_t rest = problem.voxels - first;
     if (in_tile && channel < problem.channels && rest > 0) {
       const bool whole = rest >= tiling.steps * voxel_step;
       steps = whole ? tiling.steps : CeilDiv(static_cast<int>(rest), voxel_step);
     }
     voxel = item * problem.voxels + first;
-    element = last ? voxel * problem.channels + channel
-                   : (item * problem.channels + channel) * problem.voxels + first;
+    element = channels_last ? voxel * problem.channels + channel
+                            : (item * problem.channels + channel) * problem.voxels + first;
   }
 
   int tile, chunk, item, column, row;

@@ -1,4 +1,4 @@
-// What a pass keeps in global memory between its two walks over the tensor.
+// What a pass keeps in global memory between its reduction and its output.
 #ifndef STILLVOX_KERNELS_GROUP_NORM_WORKSPACE_CUH_
 #define STILLVOX_KERNELS_GROUP_NORM_WORKSPACE_CUH_
 
@@ -11,9 +11,9 @@
 namespace stillvox::kernels::group_norm {
 
 // Takes arrays one after another from a workspace. With no workspace it only measures.
-class Carver {
+class BumpAllocator {
  public:
-  explicit Carver(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
+  explicit BumpAllocator(void* workspace) : base_(reinterpret_cast<uintptr_t>(workspace)) {}
 
   template <typename T>
   T* Take(int64_t count) {
@@ -31,9 +31,9 @@ class Carver {
 
 // In both workspaces every array is (items, channels), but `partials` adds an axis of chunks.
 template <typename Real>
-struct ForwardWorkspace : Carver {
+struct ForwardWorkspace : BumpAllocator {
   ForwardWorkspace(const GroupNormProblem& problem, const Tiling& sum, void* memory)
-      : Carver(memory),
+      : BumpAllocator(memory),
         partials(Take<Moments<Real>>(problem.items * problem.channels * sum.chunks)),
         maps(Take<ChannelMap<Real>>(problem.items * problem.channels)) {}
 
@@ -42,9 +42,9 @@ struct ForwardWorkspace : Carver {
 };
 
 template <typename Real>
-struct BackwardWorkspace : Carver {
+struct BackwardWorkspace : BumpAllocator {
   BackwardWorkspace(const GroupNormProblem& problem, const Tiling& sum, void* memory)
-      : Carver(memory),
+      : BumpAllocator(memory),
         rows(problem.items * problem.channels),
         maps(Take<ChannelMap<Real>>(rows)),
         partials(Take<GradientSums<Real>>(rows * sum.chunks)),

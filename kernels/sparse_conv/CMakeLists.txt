@@ -1,3 +1,3 @@
 stillvox_operator(
   SOURCES kernel_map.cc sparse_conv.cc sparse_conv_cpu.cc
-  CUDA_SOURCES convolve.cu gpu_steps.cu sparse_conv_gpu.cu weight_gradient.cu)
+  CUDA_SOURCES simt_forward_backward.cu simt_kernel_map.cu sm80_forward.cu sm80_wgrad.cu)

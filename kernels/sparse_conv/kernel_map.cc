@@ -5,8 +5,8 @@
 #include <string>
 
 #include "kernels/sparse_conv/coordinate_steps.h"
-#include "kernels/sparse_conv/gpu_steps.h"
 #include "kernels/sparse_conv/passes.h"
+#include "kernels/sparse_conv/simt_kernel_map.h"
 #include "kernels/sparse_conv/sparse_conv.h"
 
 namespace stillvox::kernels {

@@ -54,9 +54,10 @@ struct Shape {
            column / fan_in * fan_out + line % fan_out;
   }
 
-  // The gradients of the weights and the bias are summed over this many ranges of output rows, and
-  // then over the ranges. The count depends on the shape alone, and so does the order of the sums.
-  int shares() const {
+  // Split-K: the gradients of the weights and the bias are summed over this many ranges of output
+  // rows, and then over the ranges. The count depends on the shape alone, and so does the order of
+  // the sums.
+  int splits() const {
     constexpr int64_t kSumsInAll = 1 << 22;
     const int64_t wanted = std::min<int64_t>(kSumsInAll / weight_count(), output_rows / 256);
     return static_cast<int>(std::clamp<int64_t>(wanted, 1, 1024));
@@ -87,7 +88,7 @@ struct ParameterGradients {
   const int32_t* input_of;
   void* weights;  // Either may be null.
   void* bias;
-  void* shares;  // Room for shape.shares() * shape.weight_count() sums.
+  void* partials;  // Room for shape.splits() * shape.weight_count() sums.
 };
 
 void ConvolveOnCpu(const Convolution& call);

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string>
 
-#include "kernels/sparse_conv/gpu_steps.h"
 #include "kernels/sparse_conv/passes.h"
+#include "kernels/sparse_conv/simt_kernel_map.h"
 
 namespace stillvox::kernels {
 namespace sparse {
@@ -78,11 +78,11 @@ Status SparseConvForward(const SparseConvSpec& spec, const SparseConvInputs& inp
   return sparse::StatusOf(executor);
 }
 
-// The workspace holds the reversed weights first, and the shares of each gradient later.
+// The workspace holds the reversed weights first, and the partial sums of each gradient later.
 size_t SparseConvBackwardWorkspaceBytes(const SparseConvSpec& spec) {
   if (!CheckSparseConv(spec).ok()) return 0;
   const sparse::Shape shape(spec);
-  return shape.shares() * shape.weight_count() * std::max(SizeOf(spec.type), 4);
+  return shape.splits() * shape.weight_count() * std::max(SizeOf(spec.type), 4);
 }
 
 Status SparseConvBackward(const SparseConvSpec& spec, const SparseConvInputs& inputs,

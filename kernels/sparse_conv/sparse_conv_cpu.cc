@@ -106,7 +106,7 @@ void SumWeightGradient(const ParameterGradients& call, const Real* out_gradient)
     std::vector<double> total(shape.fan_in * channels);
     std::vector<Real> sums(total.size());
     std::vector<Real> inputs(kRun * input_channels);
-    std::vector<Real> slopes(kRun * channels);
+    std::vector<Real> d_out(kRun * channels);
     for (int row = 0; row < shape.output_rows;) {
       int pairs = 0;
       for (; row < shape.output_rows && pairs < kRun; ++row) {
@@ -114,13 +114,13 @@ void SumWeightGradient(const ParameterGradients& call, const Real* out_gradient)
         if (!shape.IsInputRow(input)) continue;
         std::copy_n(values.data() + input * input_channels, input_channels,
                     &inputs[pairs * input_channels]);
-        std::copy_n(out_gradient + row * channels, channels, &slopes[pairs * channels]);
+        std::copy_n(out_gradient + row * channels, channels, &d_out[pairs * channels]);
         ++pairs;
       }
       std::ranges::fill(sums, 0);
       for (int c = 0; c < input_channels; ++c) {
         const int column = c / shape.fan_in * shape.fan_out;
-        AddProduct(&inputs[c], input_channels, pairs, &slopes[column], channels, shape.fan_out,
+        AddProduct(&inputs[c], input_channels, pairs, &d_out[column], channels, shape.fan_out,
                    &sums[c % shape.fan_in * channels + column]);
       }
       for (size_t i = 0; i < total.size(); ++i) total[i] += sums[i];
@@ -132,12 +132,12 @@ void SumWeightGradient(const ParameterGradients& call, const Real* out_gradient)
 template <typename Real>
 void SumGradients(const ParameterGradients& call) {
   const int64_t channels = call.shape.output_channels();
-  const Widened<Real> slopes(call.shape.type, call.out_gradient, call.shape.output_rows * channels);
-  if (call.weights != nullptr) SumWeightGradient(call, slopes.data());
+  const Widened<Real> d_out(call.shape.type, call.out_gradient, call.shape.output_rows * channels);
+  if (call.weights != nullptr) SumWeightGradient(call, d_out.data());
   if (call.bias == nullptr) return;
   std::vector<double> total(channels);
   for (int64_t row = 0; row < call.shape.output_rows; ++row) {
-    for (int64_t c = 0; c < channels; ++c) total[c] += slopes.data()[row * channels + c];
+    for (int64_t c = 0; c < channels; ++c) total[c] += d_out.data()[row * channels + c];
   }
   std::ranges::copy(total, static_cast<Real*>(call.bias));
 }

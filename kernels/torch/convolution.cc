@@ -31,13 +31,16 @@ int Narrow(int64_t value) {
   return static_cast<int>(value);
 }
 
+Kind KindOf(std::string_view name) {
+  if (name == "3x3x3" || name == "cube") return Kind::k3x3x3;
+  if (name == "1x1x1" || name == "point") return Kind::k1x1x1;
+  if (name == "down") return Kind::kDown;
+  TORCH_CHECK_VALUE(name == "up", "kind is '", name, "'; it must be 3x3x3, 1x1x1, down or up");
+  return Kind::kUp;
+}
+
 kernels::ConvolutionShape ShapeOf(std::string_view name, int64_t in, int64_t out) {
-  constexpr std::array<std::string_view, 4> kNames = {"cube", "point", "down", "up"};
-  const auto* found = std::ranges::find(kNames, name);
-  TORCH_CHECK_VALUE(found != kNames.end(), "kind is '", name,
-                    "'; it must be cube, point, down or up");
-  const kernels::ConvolutionShape shape = {static_cast<Kind>(found - kNames.begin()), Narrow(in),
-                                           Narrow(out)};
+  const kernels::ConvolutionShape shape = {KindOf(name), Narrow(in), Narrow(out)};
   RefuseIfFailed(kernels::CheckConvolutionShape(shape));
   return shape;
 }

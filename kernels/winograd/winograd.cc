@@ -17,14 +17,14 @@ constexpr int64_t kLanes = 8;
 const Vector* Vectors(const float* values) { return reinterpret_cast<const Vector*>(values); }
 Vector* Vectors(float* values) { return reinterpret_cast<Vector*>(values); }
 
-// A patch of 4x4 outputs comes from 6x6 inputs, as 36 independent matrix products.
+// A patch of 4x4 outputs comes from 6x6 inputs, as 36 independent GEMMs.
 constexpr int64_t kPatch = 4;
 constexpr int64_t kSide = 6;
 constexpr int64_t kPoints = kSide * kSide;
-// The block of a product that stays in registers: patches by output channels.
+// The tile of a GEMM that stays in registers: patches by output channels.
 constexpr int64_t kRows = 6;
 constexpr int64_t kColumns = 2 * kLanes;
-// One thread's piece of work: these patches of a plane, through these planes.
+// One thread's work tile: these patches of a plane, through these planes.
 constexpr int64_t kPatches = 4 * kRows;
 constexpr int64_t kPlanes = 32;
 
@@ -84,7 +84,7 @@ struct Piece {
   int64_t first_plane, first_patch;
   // A multiple of kRows; those past the plane's end lie outside the volume.
   int64_t patches;
-  // Three transformed input planes in a ring, then one of products.
+  // Three transformed input planes in a ring, then one of GEMM results.
   float* scratch;
 
   float* inputs(int64_t z) const { return scratch + (z + 1) % 3 * PlaneFloats(in); }

@@ -32,7 +32,7 @@ def run_attention():
         case = test_attention.random_case(seed, max_voxels=400)
         case.run(*case.tensors("cuda"))
     for seed in range(12):
-        case = dataclasses.replace(test_attention.marching_case(seed), batch=1, heads=1)
+        case = dataclasses.replace(test_attention.sm90_case(seed), batch=1, heads=1)
         case.run(*case.tensors("cuda"))
     for case, side, share in test_attention.SKIPPING.values():
         mask = test_attention.cubes(case, side, share, "cuda")
@@ -43,7 +43,7 @@ def run_convolution():
     if torch.cuda.get_device_capability() != (9, 0):
         return
     for shape, brick in itertools.product(test_convolution.SHAPES, [0, 4]):
-        # Deep enough for a warpgroup to march through several planes.
+        # Deep enough for a warpgroup to step through several planes.
         case = test_convolution.Case(*shape, extent=(400, 8, 9), brick=brick)
         case.run(case.tensors(), "cuda")
 

@@ -43,13 +43,18 @@ class Case:
 
         return with_gradients(call, tensors, upstream)
 
-    def check(self, tensors, mask, upstream):
+    def results(self, tensors, mask, upstream):
+        """For the output and each gradient: ours, plain PyTorch's and the exact one."""
         poison_free_memory(upstream.device)
         ours = self.run(tensors, mask, upstream)
         plain = self.run(tensors, mask, upstream, attention_reference.attention)
         wide = [None if t is None else t.double() for t in tensors]
         exact = self.run(wide, mask, upstream, attention_reference.attention)
-        for name, *results in zip(["out", "dq", "dk", "dv", "dbias"], ours, plain, exact):  # noqa: B905
+        names = ["out", "dq", "dk", "dv", "dbias"]
+        return {name: results for name, *results in zip(names, ours, plain, exact)}  # noqa: B905
+
+    def check(self, tensors, mask, upstream):
+        for name, results in self.results(tensors, mask, upstream).items():
             assert_accurate(*results, self.dtype, f"{name} of {self}")
 
 
@@ -92,7 +97,7 @@ NAMED = {
     "window 7, heads of 64": Case((7, 8, 13), (7, 7, 7), edge="shift", size=64, batch=1),
     "too large for shared memory": Case((1, 17, 17), (1, 9, 9), edge="shift", size=128),
     "dilation beyond the extent": Case(dilation=(1, 50, 2**40)),
-    "an empty brick in the short class": Case((5, 17, 3), (3, 3, 3), (2, 2, 2)),
+    "an empty tile in the short class": Case((5, 17, 3), (3, 3, 3), (2, 2, 2)),
 }
 
 
@@ -101,7 +106,7 @@ def test_corner_cases_match_the_definition(device, name):
     NAMED[name].check(*NAMED[name].tensors(device))
 
 
-def marching_case(seed):
+def sm90_case(seed):
     """One of the cases that have kernels of their own on Hopper."""
     rng = random.Random(seed)
     window, size = [(5, 32), (7, 64)][seed % 2]
@@ -133,7 +138,7 @@ def hopper(request, monkeypatch):
 
 @pytest.mark.parametrize("seed", range(48))
 def test_the_usual_windows_match_the_definition(hopper, seed):
-    case = marching_case(seed)
+    case = sm90_case(seed)
     case.check(*case.tensors(hopper))
 
 
@@ -147,17 +152,42 @@ def test_every_way_for_a_patch_to_meet_a_face(hopper, window, size, edge):
             case.check(*case.tensors(hopper))
 
 
+TWO_VOXELS = Case((2, 1, 1), batch=1, heads=1)
+
+
+def test_two_voxels_match_the_definition_on_the_cpu():
+    TWO_VOXELS.check(*TWO_VOXELS.tensors("cpu"))
+
+
+@pytest.mark.xfail(
+    raises=AssertionError,
+    strict=True,
+    reason="delta comes from the float16 output: an error of 1.9e-3, where the rule allows 1.5e-3",
+)
+def test_the_float16_bias_gradient_of_two_voxels_meets_the_rule(hopper):
+    results = TWO_VOXELS.results(*TWO_VOXELS.tensors(hopper))
+    assert_accurate(*results["dbias"], torch.float16, "dbias")
+
+
+def test_two_voxels_are_no_worse_than_the_manual_says(hopper):
+    results = TWO_VOXELS.results(*TWO_VOXELS.tensors(hopper))
+    ours, _, exact = results.pop("dbias")
+    assert (ours - exact).abs().max() < 2e-3
+    for name, others in results.items():
+        assert_accurate(*others, torch.float16, name)
+
+
 @pytest.mark.parametrize("seed", range(4))
 def test_hopper_has_kernels_of_its_own_until_they_are_turned_off(monkeypatch, seed):
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("no Hopper GPU")
-    case = dataclasses.replace(marching_case(seed), masked=False)
+    case = dataclasses.replace(sm90_case(seed), masked=False)
     for setting, wanted in ("on", 3), ("off", 0):
         monkeypatch.setenv("STILLVOX_HOPPER", setting)
         with torch.profiler.profile(acc_events=True) as profile:
             case.run(*case.tensors("cuda"))
             torch.cuda.synchronize()
-        assert len({event.name for event in profile.events() if "March" in event.name}) == wanted
+        assert len({event.name for event in profile.events() if "Sm90" in event.name}) == wanted
 
 
 WIDE = Case((8, 9, 7), (7, 7, 7), size=64)
@@ -195,7 +225,7 @@ def test_dead_keys_may_hold_anything(device, dtype):
 
 
 def cubes(case, side, share, device):
-    """A mask of whole cubes, with a dead slab across z so that a column has a gap."""
+    """A mask of whole cubes, with a dead slab across z so that a work tile has a gap."""
     coarse = torch.rand(case.batch, *(-(-n // side) for n in case.extent)) < share
     for axis in (1, 2, 3):
         coarse = coarse.repeat_interleave(side, axis)

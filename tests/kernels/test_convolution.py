@@ -13,17 +13,17 @@ import stillvox_kernels  # noqa: F401
 ops = torch.ops.stillvox
 
 SHAPES = [
-    ("cube", 4, 32),
-    ("cube", 32, 32),
-    ("cube", 64, 64),
-    ("cube", 128, 128),
-    ("cube", 32, 1),
-    ("cube", 32, 64),
-    ("cube", 128, 32),
-    ("point", 64, 64),
-    ("point", 64, 192),
-    ("point", 128, 128),
-    ("point", 128, 384),
+    ("3x3x3", 4, 32),
+    ("3x3x3", 32, 32),
+    ("3x3x3", 64, 64),
+    ("3x3x3", 128, 128),
+    ("3x3x3", 32, 1),
+    ("3x3x3", 32, 64),
+    ("3x3x3", 128, 32),
+    ("1x1x1", 64, 64),
+    ("1x1x1", 64, 192),
+    ("1x1x1", 128, 128),
+    ("1x1x1", 128, 384),
     ("down", 32, 64),
     ("down", 64, 128),
     ("up", 64, 32),
@@ -39,10 +39,10 @@ def device(device):
 
 
 def moments_of(x, live):
-    """Each quad's sum, squares and voxels, in float64."""
-    quads = torch.where(live[..., None], x.double(), 0).flatten(1, 3).unflatten(-1, (-1, 4))
-    voxels = live.sum((1, 2, 3))[:, None].expand(-1, quads.shape[2])
-    return torch.stack([quads.sum((1, 3)), quads.square().sum((1, 3)), voxels], -1)
+    """The sum, squares and voxels of each four channels, in float64."""
+    fours = torch.where(live[..., None], x.double(), 0).flatten(1, 3).unflatten(-1, (-1, 4))
+    voxels = live.sum((1, 2, 3))[:, None].expand(-1, fours.shape[2])
+    return torch.stack([fours.sum((1, 3)), fours.square().sum((1, 3)), voxels], -1)
 
 
 def encode(moments):
@@ -94,14 +94,14 @@ class Case:
             return values.masked_fill(~live[..., None], torch.nan).half()
 
         rows = self.outputs * (8 if self.kind == "up" else 1)
-        columns = self.inputs * {"cube": 27, "down": 8}.get(self.kind, 1)
+        columns = self.inputs * {"3x3x3": 27, "down": 8}.get(self.kind, 1)
         t["x"] = volume(t["live_in"], self.inputs, self.mean)
         t["weight"] = (torch.randn(rows, columns) / columns**0.5).half()
         if self.biased:
             t["bias"] = torch.randn(rows)
         if self.residual and self.kind != "down":
             t["residual"] = volume(t["live_out"], self.outputs, 0)
-        if self.groups and self.kind in ("cube", "point") and self.inputs >= 32:
+        if self.groups and self.kind in ("3x3x3", "1x1x1") and self.inputs >= 32:
             t["moments"] = encode(moments_of(t["x"], live))
             t["norm_weight"], t["norm_bias"] = torch.randn(2, self.inputs)
             if self.modulated:
@@ -128,7 +128,7 @@ class Case:
         if "modulation" in t:
             scale, shift = t["modulation"].double()[:, None, None, None].chunk(2, -1)
             x = rounded(x * (1 + scale) + shift)
-        return rounded(functional.silu(x)) if self.kind == "cube" else x
+        return rounded(functional.silu(x)) if self.kind == "3x3x3" else x
 
     def reference(self, t, dtype):
         """Rounds to `dtype` wherever plain PyTorch would store a tensor."""
@@ -138,8 +138,8 @@ class Case:
 
         x = self.normalise(t, rounded) if "moments" in t else t["x"].double()
         x, weight = torch.where(t["live_in"][..., None], x, 0), t["weight"].double()
-        if self.kind in ("cube", "down"):
-            side, stride, padding = (3, 1, 1) if self.kind == "cube" else (2, 2, 0)
+        if self.kind in ("3x3x3", "down"):
+            side, stride, padding = (3, 1, 1) if self.kind == "3x3x3" else (2, 2, 0)
             weight = weight.unflatten(1, (side, side, side, -1)).movedim(-1, 1)
             y = functional.conv3d(x.movedim(-1, 1), weight, None, stride, padding).movedim(1, -1)
         else:
@@ -184,13 +184,13 @@ def test_random_shapes_and_options(device, seed):
 @pytest.mark.parametrize("brick", [0, 8])
 def test_more_columns_than_workers(device, brick):
     side = 170 if device == "cuda" else 42
-    Case("cube", 4, 32, (11, side, side), items=1, brick=brick).check(device)
-    Case("cube", 32, 1, (3, side, side), items=1, brick=brick).check(device)
+    Case("3x3x3", 4, 32, (11, side, side), items=1, brick=brick).check(device)
+    Case("3x3x3", 32, 1, (3, side, side), items=1, brick=brick).check(device)
 
 
 def test_a_norm_survives_a_large_mean(device):
     """The moments come from the kernel, and the mean is 100 deviations."""
-    case = Case("point", 64, 64, groups=0, residual=False, mean=0)
+    case = Case("1x1x1", 64, 64, groups=0, residual=False, mean=0)
     t = case.tensors()
     x, moments = case.run(t | {"bias": torch.full((64,), 100.0)}, device)
     case = replace(case, groups=8)
@@ -211,7 +211,7 @@ def test_bits_do_not_depend_on_the_batch(device, shape, brick):
 
 
 def test_nothing_live_gives_nothing(device):
-    case = Case("cube", 32, 32, brick=8)
+    case = Case("3x3x3", 32, 32, brick=8)
     t = case.tensors()
     y, moments = case.run(t | {"bricks": torch.zeros_like(t["bricks"])}, device)
     assert not y.any()
@@ -221,7 +221,7 @@ def test_nothing_live_gives_nothing(device):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"kind": "ring"}, "cube, point, down or up"),
+        ({"kind": "ring"}, "3x3x3, 1x1x1, down or up"),
         ({"outputs": 48}, "no kernel from 32 channels to 48"),
         ({"groups": 16}, "multiple of 4"),
         ({"x": torch.zeros(2, 5, 11, 19, 32)}, "must be Half"),
@@ -233,16 +233,27 @@ def test_nothing_live_gives_nothing(device):
     ],
 )
 def test_what_is_unsupported_is_refused(change, message):
-    t = {k: v for k, v in Case("cube", 32, 32).tensors().items() if "live" not in k}
-    t |= {"weight": ops.pack_conv3d(t["weight"], "cube", 32, 32), "kind": "cube", "outputs": 32}
+    t = {k: v for k, v in Case("3x3x3", 32, 32).tensors().items() if "live" not in k}
+    t |= {"weight": ops.pack_conv3d(t["weight"], "3x3x3", 32, 32), "kind": "3x3x3", "outputs": 32}
     with pytest.raises((ValueError, TypeError), match=message):
         ops.fused_conv3d(**t | change)
+
+
+@pytest.mark.parametrize(("kind", "other_name"), [("3x3x3", "cube"), ("1x1x1", "point")])
+def test_a_kind_answers_to_both_its_names(kind, other_name):
+    x = torch.randn(1, 2, 3, 4, 64).half()
+    weight = torch.randn(64, 64 * (27 if kind == "3x3x3" else 1)) / 10
+    first, second = (
+        ops.fused_conv3d(x, ops.pack_conv3d(weight, name, 64, 64), name, 64)[0]
+        for name in (kind, other_name)
+    )
+    assert first.any() and torch.equal(first, second)
 
 
 def test_other_cards_are_refused(device, monkeypatch):
     if device == "cpu":
         pytest.skip("the CPU has one path")
     monkeypatch.setenv("STILLVOX_HOPPER", "off")
-    case = Case("cube", 32, 32)
+    case = Case("3x3x3", 32, 32)
     with pytest.raises(ValueError, match="needs a Hopper GPU"):
         case.run(case.tensors(), device)

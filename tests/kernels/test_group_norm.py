@@ -162,13 +162,13 @@ def test_random_packed_shapes(device, seed):
 def test_more_than_the_card_holds_at_once(device, shape, groups, last):
     if device == "cpu":
         pytest.skip(
-            "only a GPU treats these differently; group_norm_tiling_test covers their pieces"
+            "only a GPU treats these differently; group_norm_tiling_test covers their tiles"
         )
     Case(shape, groups, last).check(device)
 
 
 def test_streams_and_graphs_side_by_side(device):
-    """Kernels whose blocks wait for one another must not starve each other of processors."""
+    """Kernels whose blocks wait for one another must not starve each other of SMs."""
     if device == "cpu":
         pytest.skip("has no streams")
     cases = [Case((2, 64, side, side, side), 8, last) for side in (8, 40) for last in (False, True)]

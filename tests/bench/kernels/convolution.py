@@ -29,16 +29,18 @@ def times_us(inputs=32, outputs=32, extent=(128, 128, 128), adds=False):
     x = torch.randn(1, *extent, 4, device="cuda", dtype=torch.float16)
     norm = {}
     if inputs > 4:
-        first = ops.pack_conv3d(torch.randn(inputs, 108, device="cuda") / 10, "cube", 4, inputs)
-        x, moments = ops.fused_conv3d(x, first, "cube", inputs)
+        first = ops.pack_conv3d(torch.randn(inputs, 108, device="cuda") / 10, "3x3x3", 4, inputs)
+        x, moments = ops.fused_conv3d(x, first, "3x3x3", inputs)
         gain, offset = torch.randn(2, inputs, device="cuda")
         norm = {"moments": moments, "groups": GROUPS, "norm_weight": gain, "norm_bias": offset}
     weight = (torch.randn(outputs, 27 * inputs, device="cuda") / (27 * inputs) ** 0.5).half()
-    packed = ops.pack_conv3d(weight, "cube", inputs, outputs)
+    packed = ops.pack_conv3d(weight, "3x3x3", inputs, outputs)
     taps = weight.unflatten(1, (3, 3, 3, -1)).movedim(-1, 1)
 
     def ours():
-        return ops.fused_conv3d(x, packed, "cube", outputs, residual=x if adds else None, **norm)[0]
+        return ops.fused_conv3d(x, packed, "3x3x3", outputs, residual=x if adds else None, **norm)[
+            0
+        ]
 
     def peer():
         y = group_norm_silu(x.movedim(-1, 1), GROUPS, gain, offset) if norm else x.movedim(-1, 1)

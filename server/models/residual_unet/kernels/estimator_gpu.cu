@@ -4,7 +4,9 @@
 #include <cuda_fp16.h>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/ptx.cuh"
+#include "kernels/common/warp.cuh"
+#include "kernels/ptx/math.cuh"
+#include "kernels/ptx/mma.cuh"
 #include "server/models/residual_unet/kernels/cell_steps.h"
 #include "server/models/residual_unet/kernels/work.h"
 
@@ -15,7 +17,7 @@ constexpr int kThreads = 128;
 constexpr int kQuarters = 4;
 constexpr int kLaneFilters = kFilterBlock / kQuarters;
 constexpr int kLaneChannels = kChannelBlock / kQuarters;
-// A warp convolves two tensor-core tiles of 16 cells, which gives a lane four cells, 8 apart.
+// A warp convolves two MMA M tiles of 16 cells, which gives a lane four cells, 8 apart.
 constexpr int kWarpCells = 32;
 constexpr int kLaneCells = 4;
 
@@ -33,8 +35,8 @@ __device__ void StoreHidden(const Channels& values, float* hidden, void* rectifi
   quads[1] = {values[4], values[5], values[6], values[7]};
   const auto pack = [&](int c) {
     constexpr float kLargest = 65504;
-    return gpu::PackPair<__half>(Clamp(values[c], 0.0F, kLargest),
-                                 Clamp(values[c + 1], 0.0F, kLargest));
+    return ptx::cvt_rn_x2<__half>(Clamp(values[c], 0.0F, kLargest),
+                                  Clamp(values[c + 1], 0.0F, kLargest));
   };
   static_cast<uint4*>(rectified)[at / kLaneChannels] = {pack(0), pack(2), pack(4), pack(6)};
 }
@@ -85,7 +87,7 @@ __device__ uint32_t TapsInside(const Work& work, int cell) {
 
 // One block of a convolution's outputs for the lane's cells, of which `index` is the first.
 //
-// A product does not care how the channels are numbered so long as both sides agree. So a lane's
+// An MMA does not care how K is ordered, so long as both operands agree. So a lane's
 // fragments are simply its 8 channels, one load from the cache, and the rows of the weights are
 // picked so that its results are those 8 channels too.
 __device__ __forceinline__ void Convolve(const Work& work, int layer, int out_block, int64_t index,
@@ -126,8 +128,8 @@ __device__ __forceinline__ void Convolve(const Work& work, int layer, int out_bl
 #pragma unroll
           for (int n = 0; n < 4; ++n) {
             const uint4& w = b[dx][n];
-            gpu::Mma<__half>(sums[m][n], {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
-            gpu::Mma<__half>(sums[m][n], {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
+            ptx::mma_m16n8k16<__half>(sums[m][n], {top.x, bottom.x, top.y, bottom.y}, w.x, w.y);
+            ptx::mma_m16n8k16<__half>(sums[m][n], {top.z, bottom.z, top.w, bottom.w}, w.z, w.w);
           }
         }
       }

@@ -2,7 +2,7 @@
 #include <cuda_fp16.h>
 
 #include "kernels/common/launch.cuh"
-#include "kernels/common/ptx.cuh"
+#include "kernels/ptx/math.cuh"
 #include "server/models/residual_unet/kernels/voxel_steps.h"
 #include "server/models/residual_unet/kernels/work.h"
 
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kThreads) WriteFeatures(const Work work, uint4
   const TileState state = work.states[blockIdx.y];
   const QuadFeatures values = FeaturesOf(work, blockIdx.y, state, quad);
   const auto pack = [&](int voxel, int first) {
-    return gpu::PackPair<__half>(values.at[voxel][first], values.at[voxel][first + 1]);
+    return ptx::cvt_rn_x2<__half>(values.at[voxel][first], values.at[voxel][first + 1]);
   };
   uint4* target = features + 2 * work.QuadIndex(blockIdx.y, quad);
   target[0] = {pack(0, 0), pack(0, 2), pack(1, 0), pack(1, 2)};
