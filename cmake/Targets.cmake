@@ -29,7 +29,7 @@ endfunction()
 # stillvox_test(NAME SOURCES file... [LIBRARIES lib...]) makes bin/NAME and registers it with CTest.
 function(stillvox_test name)
   stillvox_program(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main)
+  target_link_libraries(${name} PRIVATE GTest::gmock GTest::gtest_main stillvox_require_cuda)
   # Test code spends longer in the optimiser than it does running.
   target_compile_options(${name} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O0>)
   add_test(NAME ${name} COMMAND ${name})

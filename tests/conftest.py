@@ -8,6 +8,12 @@ from tempfile import mkdtemp
 
 import pytest
 from support.installation import TOOLS, run
+from support.require_cuda import (  # noqa: F401
+    pytest_addoption,
+    pytest_configure,
+    pytest_make_collect_report,
+    pytest_runtest_makereport,
+)
 from support.server_process import ServerProcess, write_fake_model
 
 ROOT = Path(__file__).resolve().parents[1]
