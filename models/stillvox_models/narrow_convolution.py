@@ -32,7 +32,7 @@ def _packing(inputs: int, outputs: int, backwards: bool, device: torch.device) -
     shape = places.shape[2], places.shape[0]
     # Float16 holds whole numbers up to 2048.
     high, low = (
-        torch.ops.stillvox.pack_conv3d(digits.flatten(1), "cube", *shape).long()
+        torch.ops.stillvox.pack_conv3d(digits.flatten(1), "3x3x3", *shape).long()
         for digits in (places // 2048, places % 2048)
     )
     packed: Tensor = (2048 * high + low).to(device)
@@ -40,7 +40,7 @@ def _packing(inputs: int, outputs: int, backwards: bool, device: torch.device) -
 
 
 def _run(voxels: Tensor, values: Tensor, packing: Tensor, outputs: int) -> Tensor:
-    y: Tensor = torch.ops.stillvox.fused_conv3d(voxels, values.take(packing), "cube", outputs)[0]
+    y: Tensor = torch.ops.stillvox.fused_conv3d(voxels, values.take(packing), "3x3x3", outputs)[0]
     return y
 
 

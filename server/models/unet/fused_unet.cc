@@ -68,8 +68,8 @@ at::Tensor ReadLinear(Weights& weights, const std::string& name, int64_t in, int
 
 LayerWeights ReadConvolution(Weights& weights, const UNetLayer& layer) {
   using Kind = kernels::ConvolutionKind;
-  const Kind kind = layer.op == Op::kConv3   ? Kind::kCube
-                    : layer.op == Op::kConv1 ? Kind::kPoint
+  const Kind kind = layer.op == Op::kConv3   ? Kind::k3x3x3
+                    : layer.op == Op::kConv1 ? Kind::k1x1x1
                     : layer.op == Op::kDown  ? Kind::kDown
                                              : Kind::kUp;
   const kernels::ConvolutionShape shape = {kind, static_cast<int>(layer.in),
