@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <tuple>
 
 #include "absl/strings/str_join.h"
 #include "client/library/chunk_codec.h"
@@ -49,9 +50,16 @@ std::string EncodeHeader(const Job& job) {
   header.set_voxel_type(static_cast<v1::VoxelType>(job.image.type));
   SetXyz(*header.mutable_spacing(), job.spacing[0], job.spacing[1], job.spacing[2]);
   if (job.sigma) header.set_sigma(*job.sigma);
+  const size_t volume = shape.x * shape.y * shape.z;
   if (!job.sigma_map.empty()) {
-    header.mutable_sigma_map()->set_per_volume(job.sigma_map.size() != shape.x * shape.y * shape.z);
+    header.mutable_sigma_map()->set_per_volume(job.sigma_map.size() != volume);
   }
+  for (const double sigma : job.volume_sigmas) header.mutable_volume_sigmas()->add_values(sigma);
+  if (!job.g_factor.empty()) {
+    header.mutable_g_factor()->set_per_volume(job.g_factor.size() != volume);
+  }
+  if (job.sigma_scale != 1) header.set_sigma_scale(job.sigma_scale);
+  header.set_coils(job.coils);
   header.set_noise_model(static_cast<v1::NoiseModel>(job.noise_model));
   if (!job.mask.empty()) header.set_mask_mode(v1::MASK_MODE_PROVIDED);
   if (job.automatic_mask) header.set_mask_mode(v1::MASK_MODE_AUTOMATIC);
@@ -67,6 +75,22 @@ std::string EncodeHeader(const Job& job) {
   SetXyz(*header.mutable_tile_offset(), job.tile_offset[0], job.tile_offset[1], job.tile_offset[2]);
   header.set_request_id(job.request_id);
   return request.SerializeAsString();
+}
+
+// A server drops the fields that it does not know, and would return another job's result.
+absl::Status CheckConfirmed(const Job& job, const v1::JobAccepted& accepted) {
+  const std::tuple<bool, v1::Control, const char*> controls[] = {
+      {!job.volume_sigmas.empty(), v1::CONTROL_VOLUME_SIGMAS, "one sigma for each volume"},
+      {job.coils != 0, v1::CONTROL_COILS, "coils"},
+      {!job.g_factor.empty(), v1::CONTROL_G_FACTOR, "a g-factor"},
+      {job.sigma_scale != 1, v1::CONTROL_SIGMA_SCALE, "a sigma scale"}};
+  for (const auto& [set, control, name] : controls) {
+    if (set && std::ranges::count(accepted.controls(), control) == 0) {
+      return absl::UnimplementedError(absl::StrCat("this server is too old for ", name,
+                                                   " and would ignore it; upgrade the server"));
+    }
+  }
+  return absl::OkStatus();
 }
 
 class DenoiseConversation : public Conversation {
@@ -97,7 +121,8 @@ class DenoiseConversation : public Conversation {
     v1::JobTrailer& trailer = *request.mutable_trailer();
     if (!job_.mask.empty()) trailer.set_mask_checksum(uploads_[0].checksum.value());
     if (!job_.sigma_map.empty()) trailer.set_sigma_map_checksum(uploads_[1].checksum.value());
-    trailer.set_image_checksum(uploads_[2].checksum.value());
+    if (!job_.g_factor.empty()) trailer.set_g_factor_checksum(uploads_[2].checksum.value());
+    trailer.set_image_checksum(uploads_[3].checksum.value());
     return OutgoingMessage{.head = request.SerializeAsString(), .last = true};
   }
 
@@ -139,6 +164,7 @@ class DenoiseConversation : public Conversation {
       return Broken("it announced ", accepted.outputs_size(), " outputs instead of ", expected);
     }
     result_.request_id = accepted.request_id();
+    ABSL_RETURN_IF_ERROR(CheckConfirmed(job_, accepted));
     progress_.tiles = accepted.tiles();
     for (const v1::OutputInfo& info : accepted.outputs()) ABSL_RETURN_IF_ERROR(AddOutput(info));
     return absl::OkStatus();
@@ -231,8 +257,9 @@ class DenoiseConversation : public Conversation {
   BufferPool& pool_;
   Result& result_;
   // The image goes last, so that the server can start on its first slices.
-  std::array<Upload, 3> uploads_ = {{{{}, v1::INPUT_MASK, std::as_bytes(job_.mask)},
+  std::array<Upload, 4> uploads_ = {{{{}, v1::INPUT_MASK, std::as_bytes(job_.mask)},
                                      {{}, v1::INPUT_SIGMA_MAP, std::as_bytes(job_.sigma_map)},
+                                     {{}, v1::INPUT_G_FACTOR, std::as_bytes(job_.g_factor)},
                                      {{}, v1::INPUT_IMAGE, job_.image.bytes}}};
   std::vector<Download> downloads_;
   Progress progress_;
@@ -286,7 +313,10 @@ Attempt TryListModels(const Endpoint& endpoint, const CallContext& context,
                       model.is_default(),
                       model.input_channels(),
                       {model.outputs().begin(), model.outputs().end()},
-                      model.estimates_sigma()});
+                      model.estimates_sigma(),
+                      model.supports_coils(),
+                      model.supports_g_factor(),
+                      model.supports_sigma_scale()});
   }
   return attempt;
 }

@@ -58,9 +58,23 @@ absl::Status Validate(const Job& job) {
   const size_t voxels = volume * shape.channels * shape.frames;
   if (!job.sigma_map.empty()) {
     if (job.sigma) return Invalid("give sigma or a sigma map, not both");
-    if (job.sigma_map.size() != volume && job.sigma_map.size() != voxels) {
-      return Invalid("the sigma map has ", job.sigma_map.size(), " values, but the image is ",
+    if (!job.g_factor.empty()) return Invalid("give a sigma map or a g-factor, not both");
+  }
+  for (const auto& [name, map] :
+       {std::pair("sigma map", job.sigma_map), std::pair("g-factor", job.g_factor)}) {
+    if (!map.empty() && map.size() != volume && map.size() != voxels) {
+      return Invalid("the ", name, " has ", map.size(), " values, but the image is ",
                      ToString(shape));
+    }
+  }
+  if (!job.volume_sigmas.empty()) {
+    if (job.sigma || !job.sigma_map.empty()) {
+      return Invalid("give one sigma for each volume, or ", job.sigma ? "sigma" : "a sigma map",
+                     ", not both");
+    }
+    if (job.volume_sigmas.size() != voxels / volume) {
+      return Invalid("there are ", job.volume_sigmas.size(), " sigmas, but the image is ",
+                     ToString(shape), "; give one for each volume, or one for all");
     }
   }
   if (!job.mask.empty()) {
@@ -70,7 +84,8 @@ absl::Status Validate(const Job& job) {
     }
   }
   // A retry sends the inputs again, so no result may be written over them.
-  std::vector taken = {job.image.bytes, std::as_bytes(job.sigma_map), std::as_bytes(job.mask)};
+  std::vector taken = {job.image.bytes, std::as_bytes(job.sigma_map), std::as_bytes(job.mask),
+                       std::as_bytes(job.g_factor)};
   for (const OutputRequest& output : job.outputs) {
     for (std::span<const std::byte> other : taken) {
       if (Overlap(output.destination, other)) {

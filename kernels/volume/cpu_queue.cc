@@ -54,6 +54,7 @@ class CpuQueue final : public Queue {
 
   void Run(const Cut& cut) override { RunCut(cut); }
   void Run(const Exclude& exclude) override { ForEachVoxel(exclude); }
+  void Run(const Scale& scale) override { ForEachVoxel(scale); }
   void Run(const Finish& finish) override { finite_ &= RunFinish(finish); }
 
   void FillHoles(const Extent& extent, float* values, float* scratch) override {

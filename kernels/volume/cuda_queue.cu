@@ -68,6 +68,7 @@ class CudaQueue final : public Queue {
 
   void Run(const Cut& cut) override { Launch(cut); }
   void Run(const Exclude& exclude) override { Launch(exclude); }
+  void Run(const Scale& scale) override { Launch(scale); }
   void Run(const Finish& finish) override { Launch(finish); }
 
   void FillHoles(const Extent& extent, float* values, float* scratch) override {

@@ -41,6 +41,15 @@ struct Exclude {
   Box mask_box;
 };
 
+// Multiplies values by a positive factor. A product beyond float32 becomes the largest float.
+struct Scale {
+  Box box;
+  float* values = nullptr;
+  float factor = 1;
+  // Takes every value for 1, without reading it.
+  bool fill = false;
+};
+
 //               inside the mask                          outside it   where the input is not finite
 //   kDenoised   input + strength * (value - input)       the input    the input
 //   kResidual   the input minus kDenoised
@@ -98,6 +107,7 @@ class Queue {
                     int64_t voxel_bytes) = 0;
   virtual void Run(const Cut& cut) = 0;
   virtual void Run(const Exclude& exclude) = 0;
+  virtual void Run(const Scale& scale) = 0;
   virtual void Run(const Finish& finish) = 0;
   // Makes every value finite. NaN and infinite voxels near finite ones take the mean of their
   // neighbours. Those deeper inside a hole become zero, which a network treats as background, so

@@ -2,6 +2,7 @@
 #ifndef STILLVOX_KERNELS_VOLUME_STEPS_H_
 #define STILLVOX_KERNELS_VOLUME_STEPS_H_
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -21,6 +22,12 @@ STILLVOX_HOST_DEVICE bool Step(const Cut& cut, const Extent& at, int64_t index) 
 
 STILLVOX_HOST_DEVICE bool Step(const Exclude& exclude, const Extent& at, int64_t index) {
   if (exclude.mask[exclude.mask_box.IndexOf(at)] == 0) exclude.values[index] = NAN;
+  return true;
+}
+
+STILLVOX_HOST_DEVICE bool Step(const Scale& scale, const Extent& /*at*/, int64_t index) {
+  const float product = scale.fill ? scale.factor : scale.factor * scale.values[index];
+  scale.values[index] = product > FLT_MAX ? FLT_MAX : product;
   return true;
 }
 

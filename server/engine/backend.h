@@ -58,8 +58,11 @@ struct TileTask {
   // Finite. The backend replaces it with the denoised tile, unless the model returns maps.
   std::span<float> image;
   // The noise level is `sigma_map` if that is not empty, else given_sigma() if that is positive.
-  // Otherwise the backend estimates it, or the model has no use for it.
+  // Both already include the job's sigma scale and g-factor. Otherwise the backend estimates it and
+  // multiplies it by sigma_scale(), or the model has no use for it.
   std::span<const float> sigma_map;
+  // Only if the backend estimates sigma, which is then proportional to this. Finite, not negative.
+  std::span<const float> g_factor;
   // If it is unspecified, the backend chooses, and sets it.
   NoiseModel noise_model = NoiseModel::kUnspecified;
   // If the job has a mask and the model takes it: [z, y, x] on the device, not 0 inside. The image
@@ -68,7 +71,8 @@ struct TileTask {
   // If not empty, a byte in host memory for each brick of the tile, x fastest. A backend may treat
   // the bricks that have 0 as outside the volume; its results there are finite but mean nothing.
   std::span<const uint8_t> bricks;
-  // If not empty, receives the sigma that was applied to each voxel. It may alias `sigma_map`.
+  // If not empty, receives the sigma that was applied to each voxel. It may alias `sigma_map`
+  // or `g_factor`.
   std::span<float> applied_sigma;
   // The intensity of bright tissue in the stack's first frame, for a model that needs it. Positive.
   double intensity_scale = 1;
@@ -81,7 +85,12 @@ struct TileTask {
   std::span<std::byte> findings;
   std::span<const std::byte> conclusion;
 
-  float given_sigma() const { return static_cast<float>(job->spec.sigma.value_or(0)); }
+  float given_sigma() const { return static_cast<float>(job->GivenSigma(stack)); }
+  float sigma_scale() const {
+    return job->estimates_sigma() ? static_cast<float>(job->spec.sigma_scale) : 1;
+  }
+  // Unless 0, the image is a root sum of squares of this many, and `noise_model` is Rician.
+  int coils() const { return static_cast<int>(job->spec.coils); }
   std::span<float> result() const { return maps.empty() ? image : maps; }
 
   // Set by the backend: the mean applied sigma over the voxels that are not zeroed background,

@@ -257,9 +257,9 @@ void Call::WriteNext(const JobProgress& progress, Lock lock) {
   std::optional<Response> response;
   if (!std::exchange(active->announced, true)) {
     const uint64_t stacks = plan.spec.channels / plan.signature.input_channels;
-    response =
-        Accepted{report_.request_id, report_.model, report_.model_version, plan.extent, stacks,
-                 plan.spec.frames,   plan.outputs,  plan.tiles()};
+    response = Accepted{report_.request_id, report_.model, report_.model_version,
+                        plan.extent,        stacks,        plan.spec.frames,
+                        plan.outputs,       plan.tiles(),  ControlsOf(plan.spec)};
   } else if (plan.tiles() > 1 && done > std::exchange(active->reported_tiles, done)) {
     response = Progress{done, plan.tiles()};
   } else if (active->download.HasChunk(done)) {

@@ -48,7 +48,7 @@ std::vector<uint64_t> Download::checksums() const {
 }
 
 double Download::MeanSigma() const {
-  if (plan_.spec.sigma) return *plan_.spec.sigma;
+  if (plan_.spec.sigma && plan_.spec.g_factor == MapMode::kNone) return plan_.GivenSigma(0);
   double sum = 0;
   double voxels = 0;
   for (const TileNoise& tile : data_.array<const TileNoise>(plan_.tile_noise)) {

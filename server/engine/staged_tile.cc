@@ -12,6 +12,7 @@ using kernels::volume::Cut;
 using kernels::volume::Exclude;
 using kernels::volume::Finish;
 using kernels::volume::Queue;
+using kernels::volume::Scale;
 using kernels::volume::Voxels;
 
 constexpr int64_t kFloat = sizeof(float);
@@ -188,22 +189,35 @@ void StagedTile::CutImage(TileTask& task, std::span<std::byte>& staging) const {
 
 void StagedTile::CutSigma(TileTask& task, std::span<std::byte>& staging) const {
   const JobPlan& plan = data_.plan();
-  const SigmaMapMode mode = plan.spec.sigma_map;
-  const bool has_map = mode != SigmaMapMode::kNone && plan.signature.sigma != SigmaUse::kNone;
-  if (!has_map && !plan.returns_sigma()) return;
+  const JobSpec& spec = plan.spec;
+  if (plan.signature.sigma == SigmaUse::kNone) return;
   const Box& box = live_.box;
   const int64_t channels = plan.signature.input_channels;
-  const std::span<float> sigma = Take<float>(staging, task.frames * channels * box.voxels());
+  const int64_t volumes = task.frames * channels;
+  // A job has at most one of the two maps.
+  const bool relative = spec.g_factor != MapMode::kNone;
+  const MapMode mode = relative ? spec.g_factor : spec.sigma_map;
+  const Region& map = plan.input(relative ? Input::kGFactor : Input::kSigmaMap);
+  // One number cannot give the sigmas of a tile with several volumes.
+  const bool needs_map = mode != MapMode::kNone || (spec.volume_sigmas && volumes > 1);
+  if (!needs_map && !plan.returns_sigma()) return;
+  const std::span<float> sigma = Take<float>(staging, volumes * box.voxels());
   if (plan.returns_sigma()) task.applied_sigma = sigma;
-  if (!has_map) return;
-  task.sigma_map = sigma;
-  for (int64_t i = 0; i < task.frames * channels; ++i) {
-    const int64_t from = mode == SigmaMapMode::kPerVolume
-                             ? plan.VolumeIndex(tile_.stack, i / channels, i % channels, channels)
-                             : 0;
-    queue_.Copy(&sigma[i * box.voxels()], box,
-                VolumeOf(data_, plan.input(Input::kSigmaMap), from, kFloat), {{}, plan.extent},
-                kFloat);
+  if (!needs_map) return;
+  (plan.estimates_sigma() ? task.g_factor : task.sigma_map) = sigma;
+  for (int64_t i = 0; i < volumes; ++i) {
+    const int64_t volume = plan.VolumeIndex(tile_.stack, i / channels, i % channels, channels);
+    float* values = &sigma[i * box.voxels()];
+    if (mode != MapMode::kNone) {
+      queue_.Copy(values, box,
+                  VolumeOf(data_, map, mode == MapMode::kPerVolume ? volume : 0, kFloat),
+                  {{}, plan.extent}, kFloat);
+    }
+    if (plan.estimates_sigma()) continue;
+    const auto factor = static_cast<float>(
+        spec.sigma_map != MapMode::kNone ? spec.sigma_scale : plan.GivenSigma(volume));
+    const bool fill = mode == MapMode::kNone;
+    if (fill || factor != 1) queue_.Run(Scale{box, values, factor, fill});
   }
 }
 

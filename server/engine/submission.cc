@@ -54,7 +54,7 @@ void Submission::Read() {
 void Submission::SendNext() {
   if (!std::exchange(sent_header_, true)) return call_->OnHeader(request_.spec);
   // The image goes last, since no tile can start without the others.
-  for (const Input input : {Input::kMask, Input::kSigmaMap, Input::kImage}) {
+  for (const Input input : {Input::kMask, Input::kSigmaMap, Input::kGFactor, Input::kImage}) {
     std::span<const std::byte>& rest = request_.inputs[static_cast<int>(input)];
     if (rest.empty()) continue;
     const std::span<const std::byte> chunk = rest.first(std::min(rest.size(), kInputChunkBytes));

@@ -25,6 +25,7 @@ struct Accepted {
   uint64_t frames = 0;
   std::vector<Output> outputs;
   int64_t tiles = 0;
+  std::vector<Control> controls;
 };
 
 struct Progress {

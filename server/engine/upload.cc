@@ -11,10 +11,13 @@
 namespace stillvox {
 namespace {
 
-constexpr std::string_view kInputNames[kInputCount] = {"image", "sigma map", "mask"};
+constexpr std::string_view kInputNames[kInputCount] = {"image", "sigma map", "mask", "g-factor"};
+constexpr std::string_view kAnnouncedBy[kInputCount] = {"shape", "sigma_map", "mask_mode",
+                                                        "g_factor"};
 
 int64_t BytesPerVoxel(const JobPlan& plan, int input) {
-  const int64_t sizes[kInputCount] = {VoxelBytes(plan.spec.voxel_type), sizeof(float), 1};
+  const int64_t sizes[kInputCount] = {VoxelBytes(plan.spec.voxel_type), sizeof(float), 1,
+                                      sizeof(float)};
   return sizes[input];
 }
 
@@ -32,9 +35,9 @@ absl::Status Upload::Append(Input input, std::span<const std::byte> bytes) {
   const int i = static_cast<int>(input);
   const std::span<std::byte> array = data_.array<std::byte>(data_.plan().input(input));
   if (array.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a chunk holds a ", kInputNames[i], ", but the header announces none; set ",
-                     input == Input::kMask ? "mask_mode" : "sigma_map"));
+    return absl::InvalidArgumentError(absl::StrCat("a chunk holds a ", kInputNames[i],
+                                                   ", but the header announces none; set ",
+                                                   kAnnouncedBy[i]));
   }
   if (received_[i] + bytes.size() > array.size()) {
     return absl::InvalidArgumentError(
@@ -52,7 +55,8 @@ absl::Status Upload::Append(Input input, std::span<const std::byte> bytes) {
     FindForeground(end_voxel);
     MeasureScales(first_voxel, end_voxel);
   }
-  return input == Input::kSigmaMap ? CheckSigmaMap(first_voxel, end_voxel) : absl::OkStatus();
+  const bool is_map = input == Input::kSigmaMap || input == Input::kGFactor;
+  return is_map ? CheckMap(input, first_voxel, end_voxel) : absl::OkStatus();
 }
 
 void Upload::SurveyImage(int64_t first_voxel, int64_t end_voxel) {
@@ -88,15 +92,15 @@ void Upload::MeasureScales(int64_t first_voxel, int64_t end_voxel) {
   }
 }
 
-absl::Status Upload::CheckSigmaMap(int64_t first_voxel, int64_t end_voxel) const {
-  const std::span<const float> map = data_.array<const float>(data_.plan().input(Input::kSigmaMap));
+absl::Status Upload::CheckMap(Input input, int64_t first_voxel, int64_t end_voxel) const {
+  const std::span<const float> map = data_.array<const float>(data_.plan().input(input));
   const std::span<const float> values = map.subspan(first_voxel, end_voxel - first_voxel);
   const Survey survey =
       SurveyVoxels(VoxelType::kFloat32, std::as_bytes(values).data(), std::ssize(values));
   if (survey.non_finite == 0 && !survey.negative) return absl::OkStatus();
   const auto bad = std::ranges::find_if(values, [](float v) { return !std::isfinite(v) || v < 0; });
-  return absl::InvalidArgumentError(absl::StrCat("the sigma map is ", *bad, " at index ",
-                                                 &*bad - map.data(),
+  return absl::InvalidArgumentError(absl::StrCat("the ", kInputNames[static_cast<int>(input)],
+                                                 " is ", *bad, " at index ", &*bad - map.data(),
                                                  "; it must be finite and not negative"));
 }
 

@@ -38,7 +38,7 @@ class Upload {
   void SurveyImage(int64_t first_voxel, int64_t end_voxel);
   void FindForeground(int64_t end_voxel);
   void MeasureScales(int64_t first_voxel, int64_t end_voxel);
-  absl::Status CheckSigmaMap(int64_t first_voxel, int64_t end_voxel) const;
+  absl::Status CheckMap(Input input, int64_t first_voxel, int64_t end_voxel) const;
 
   JobData& data_;
   std::optional<ForegroundFinder> foreground_;

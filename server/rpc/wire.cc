@@ -25,7 +25,10 @@ constexpr NoiseModel kNoiseModels[] = {NoiseModel::kUnspecified, NoiseModel::kGa
 constexpr MaskMode kMaskModes[] = {MaskMode::kNone, MaskMode::kProvided, MaskMode::kAutomatic};
 constexpr Priority kPriorities[] = {Priority::kNormal, Priority::kLow, Priority::kNormal,
                                     Priority::kUrgent};
-constexpr Input kInputs[] = {Input::kImage, Input::kImage, Input::kSigmaMap, Input::kMask};
+constexpr Input kInputs[] = {Input::kImage, Input::kImage, Input::kSigmaMap, Input::kMask,
+                             Input::kGFactor};
+constexpr Control kControls[] = {Control::kVolumeSigmas, Control::kCoils, Control::kGFactor,
+                                 Control::kSigmaScale};
 
 template <typename T, int kCount>
 absl::StatusOr<T> FromNumber(const T (&table)[kCount], int number, const char* field,
@@ -55,12 +58,19 @@ absl::StatusOr<JobSpec> ToSpec(const v1::JobHeader& header) {
                .intensity_scale = header.intensity_scale(),
                .raw = header.raw(),
                .tile_offset = {offset.x(), offset.y(), offset.z()},
-               .request_id = header.request_id()};
+               .request_id = header.request_id(),
+               .coils = header.coils(),
+               .sigma_scale = header.has_sigma_scale() ? header.sigma_scale() : 1};
   if (header.has_sigma()) spec.sigma = header.sigma();
-  if (header.has_sigma_map()) {
-    spec.sigma_map =
-        header.sigma_map().per_volume() ? SigmaMapMode::kPerVolume : SigmaMapMode::kShared;
+  if (header.has_volume_sigmas()) {
+    const auto& values = header.volume_sigmas().values();
+    spec.volume_sigmas.emplace(values.begin(), values.end());
   }
+  const auto mode_of = [](const auto& map) {
+    return map.per_volume() ? MapMode::kPerVolume : MapMode::kShared;
+  };
+  if (header.has_sigma_map()) spec.sigma_map = mode_of(header.sigma_map());
+  if (header.has_g_factor()) spec.g_factor = mode_of(header.g_factor());
   ABSL_ASSIGN_OR_RETURN(spec.voxel_type,
                         FromNumber(kVoxelTypes, header.voxel_type(), "voxel_type", 1));
   ABSL_ASSIGN_OR_RETURN(spec.noise_model,
@@ -82,7 +92,8 @@ Trailer ToTrailer(const v1::JobTrailer& from) {
   };
   return {given(from.has_image_checksum(), from.image_checksum()),
           given(from.has_sigma_map_checksum(), from.sigma_map_checksum()),
-          given(from.has_mask_checksum(), from.mask_checksum())};
+          given(from.has_mask_checksum(), from.mask_checksum()),
+          given(from.has_g_factor_checksum(), from.g_factor_checksum())};
 }
 
 void DeliverChunk(int input_number, std::span<const Bytes> data, Call& call) {
@@ -149,6 +160,9 @@ std::string Encode(const Accepted& from) {
   to.set_model(from.model);
   to.set_model_version(from.model_version);
   to.set_tiles(from.tiles);
+  for (const Control control : from.controls) {
+    to.add_controls(ToNumber<v1::Control>(kControls, control, 1));
+  }
   for (const Output& output : from.outputs) {
     v1::OutputInfo& info = *to.add_outputs();
     info.set_name(output.name);
@@ -230,6 +244,9 @@ std::string EncodeModelList(const ModelStore& models) {
     to.set_input_channels(signature.input_channels);
     for (const Output& output : OutputsOf(signature)) to.add_outputs(output.name);
     to.set_estimates_sigma(signature.sigma != SigmaUse::kGiven);
+    to.set_supports_coils(signature.supports_coils);
+    to.set_supports_g_factor(signature.supports_g_factor);
+    to.set_supports_sigma_scale(signature.supports_sigma_scale);
   }
   return response.SerializeAsString();
 }

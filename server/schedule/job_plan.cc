@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "server/schedule/controls.h"
 #include "server/volume/foreground.h"
 
 namespace stillvox {
@@ -67,7 +68,7 @@ absl::Status CheckNumbers(const JobSpec& spec) {
 }
 
 absl::Status CheckFitsModel(const JobSpec& spec, const Signature& signature) {
-  if (!spec.sigma && spec.sigma_map == SigmaMapMode::kNone && signature.sigma != SigmaUse::kNone) {
+  if (!spec.gives_sigma() && signature.sigma != SigmaUse::kNone) {
     if (spec.raw) return Invalid("raw is set without a noise level; set sigma or sigma_map");
     if (signature.sigma == SigmaUse::kGiven) {
       return Invalid("this model cannot estimate the noise level; set sigma or sigma_map");
@@ -147,11 +148,13 @@ void LayOutMemory(JobPlan& plan) {
   };
   const JobSpec& spec = plan.spec;
   constexpr int64_t kFloat = sizeof(float);
-  const int64_t map_voxels = spec.sigma_map == SigmaMapMode::kPerVolume ? plan.voxels()
-                             : spec.sigma_map == SigmaMapMode::kShared  ? plan.extent.voxels()
-                                                                        : 0;
-  plan.inputs = {take(plan.voxels() * VoxelBytes(spec.voxel_type)), take(map_voxels * kFloat),
-                 take(spec.mask_mode == MaskMode::kProvided ? plan.extent.voxels() : 0)};
+  const auto take_map = [&](MapMode mode) {
+    const int64_t volumes = mode == MapMode::kPerVolume ? plan.volumes : 1;
+    return take(mode == MapMode::kNone ? 0 : volumes * plan.extent.voxels() * kFloat);
+  };
+  plan.inputs = {take(plan.voxels() * VoxelBytes(spec.voxel_type)), take_map(spec.sigma_map),
+                 take(spec.mask_mode == MaskMode::kProvided ? plan.extent.voxels() : 0),
+                 take_map(spec.g_factor)};
   plan.mask = plan.input(Input::kMask);
   if (spec.mask_mode == MaskMode::kAutomatic) {
     plan.mask = take(plan.extent.voxels());
@@ -236,12 +239,15 @@ absl::StatusOr<JobPlan> PlanJob(JobSpec spec, const TileRule& rule, const Signat
   status.Update(CheckNumbers(spec));
   status.Update(CheckFitsModel(spec, signature));
   status.Update(CheckModes(spec));
+  status.Update(CheckControls(spec, signature));
   if (!status.ok()) return status;
   absl::StatusOr<std::vector<Output>> outputs = ResolveOutputs(spec, offered);
   if (!outputs.ok()) return outputs.status();
 
   if (signature.sigma == SigmaUse::kNone) spec.sigma.reset();
-  if (spec.raw || Parts(spec.voxel_type) == 2 || !signature.removes_rician_bias) {
+  if (spec.coils != 0) {
+    spec.noise_model = NoiseModel::kRician;
+  } else if (spec.raw || Parts(spec.voxel_type) == 2 || !signature.removes_rician_bias) {
     spec.noise_model = NoiseModel::kGaussian;
   }
   const Extent extent{static_cast<int64_t>(spec.x), static_cast<int64_t>(spec.y),

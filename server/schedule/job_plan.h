@@ -86,8 +86,12 @@ struct JobPlan {
            (signature.output_channels() + (returns_sigma() ? signature.input_channels : 0));
   }
   bool estimates_sigma() const {
-    return signature.sigma == SigmaUse::kGivenOrEstimated && !spec.sigma &&
-           spec.sigma_map == SigmaMapMode::kNone;
+    return signature.sigma == SigmaUse::kGivenOrEstimated && !spec.gives_sigma();
+  }
+  // A volume's sigma times the sigma scale, or 0 if the job gives it no single value.
+  double GivenSigma(int64_t volume) const {
+    return spec.sigma_scale *
+           (spec.volume_sigmas ? (*spec.volume_sigmas)[volume] : spec.sigma.value_or(0));
   }
   // If so, a stack's tiles wait for all of its voxels.
   bool measures_scale() const {

@@ -13,6 +13,15 @@ constexpr size_t kMaxNameLength = 64;
 
 }  // namespace
 
+std::vector<Control> ControlsOf(const JobSpec& spec) {
+  std::vector<Control> controls;
+  if (spec.volume_sigmas) controls.push_back(Control::kVolumeSigmas);
+  if (spec.coils != 0) controls.push_back(Control::kCoils);
+  if (spec.g_factor != MapMode::kNone) controls.push_back(Control::kGFactor);
+  if (spec.sigma_scale != 1) controls.push_back(Control::kSigmaScale);
+  return controls;
+}
+
 bool IsPlainName(std::string_view text) {
   return !text.empty() && text.size() <= kMaxNameLength && std::ranges::all_of(text, [](char c) {
     return absl::ascii_isalnum(c) || c == '-' || c == '_' || c == '.';

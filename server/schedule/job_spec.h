@@ -16,10 +16,13 @@ namespace stillvox {
 enum class Priority { kLow, kNormal, kUrgent };
 enum class NoiseModel { kUnspecified, kGaussian, kRician };
 enum class MaskMode { kNone, kProvided, kAutomatic };
-enum class SigmaMapMode { kNone, kShared, kPerVolume };
+enum class MapMode { kNone, kShared, kPerVolume };
 
-enum class Input { kImage, kSigmaMap, kMask };
-inline constexpr int kInputCount = 3;
+enum class Input { kImage, kSigmaMap, kMask, kGFactor };
+inline constexpr int kInputCount = 4;
+
+// The settings whose use the server confirms.
+enum class Control { kVolumeSigmas, kCoils, kGFactor, kSigmaScale };
 
 struct OutputSpec {
   std::string name;
@@ -38,7 +41,7 @@ struct JobSpec {
   VoxelType voxel_type = VoxelType::kFloat32;
   double spacing[3] = {};
   std::optional<double> sigma;
-  SigmaMapMode sigma_map = SigmaMapMode::kNone;
+  MapMode sigma_map = MapMode::kNone;
   NoiseModel noise_model = NoiseModel::kUnspecified;
   MaskMode mask_mode = MaskMode::kNone;
   double strength = 1;
@@ -48,7 +51,16 @@ struct JobSpec {
   bool raw = false;
   Extent tile_offset;
   std::string request_id;
+  std::optional<std::vector<double>> volume_sigmas;
+  uint32_t coils = 0;
+  MapMode g_factor = MapMode::kNone;
+  double sigma_scale = 1;
+
+  bool gives_sigma() const { return sigma || volume_sigmas || sigma_map != MapMode::kNone; }
 };
+
+// Those that the spec sets.
+std::vector<Control> ControlsOf(const JobSpec& spec);
 
 // Whether `text` has 1 to 64 letters, digits, '-', '_' or '.', and nothing else.
 bool IsPlainName(std::string_view text);

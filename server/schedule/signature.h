@@ -86,6 +86,12 @@ struct Signature {
   NoisePolicy noise_policy = nullptr;
   // Set by a model that needs a first pass over the whole job.
   FirstPassSize first_pass = nullptr;
+
+  // Whether the model heeds a task's coils(), g_factor and sigma_scale(). If not, a job that needs
+  // one is refused. With a g-factor, it also returns a voxel unchanged where `sigma_map` is 0.
+  bool supports_coils = false;
+  bool supports_g_factor = false;
+  bool supports_sigma_scale = false;
 };
 
 }  // namespace stillvox

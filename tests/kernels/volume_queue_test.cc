@@ -105,6 +105,14 @@ class QueueTest : public ::testing::TestWithParam<bool> {
 INSTANTIATE_TEST_SUITE_P(On, QueueTest, ::testing::Bool(),
                          [](const auto& info) { return info.param ? "cuda" : "cpu"; });
 
+TEST_P(QueueTest, ScalesOrFillsItsBoxAndNoMore) {
+  float* values = device_.Put(std::vector<float>{0, 3, 3e38F, 5, NAN, 7});
+  device_.queue->Run(Scale{Line(3), values, 2.5F});
+  device_.queue->Run(Scale{.box = Line(1), .values = values + 4, .factor = 9, .fill = true});
+  EXPECT_EQ(device_.Get<float>(values, 6),
+            (std::vector<float>{0, 7.5F, std::numeric_limits<float>::max(), 5, 9, 7}));
+}
+
 TEST_P(QueueTest, CopiesWhatTwoBoxesShareWhetherOrNotPagesAreLocked) {
   const Box host{{}, {6, 5, 4}};
   std::vector<int16_t> volume(host.voxels());

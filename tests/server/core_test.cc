@@ -141,7 +141,7 @@ TEST_F(CoreTest, AModelMixesFramesAndIsTiledInSpace) {
                        .channels = 2,
                        .frames = 5 + random() % 16,
                        .voxel_type = complex ? VoxelType::kComplex64 : VoxelType::kFloat32,
-                       .sigma_map = SigmaMapMode::kPerVolume,
+                       .sigma_map = MapMode::kPerVolume,
                        .outputs = {{"denoised"}, {"sigma"}}};
     core_.runtime.SetHook([&](std::span<TileTask> batch) {
       for (const TileTask& task : batch) {
@@ -167,6 +167,43 @@ TEST_F(CoreTest, AModelMixesFramesAndIsTiledInSpace) {
     EXPECT_TRUE(sigma == map) << trial;
     EXPECT_GT(tasks, 1);
   }
+}
+
+TEST_F(CoreTest, EachVolumeOfAJointTileKeepsItsOwnSigma) {
+  for (const MapMode g_factor : {MapMode::kNone, MapMode::kShared}) {
+    Serve({{.input_channels = 2, .max_frames = 20, .supports_g_factor = true}, MixFrames},
+          {1, 2, 12'000});
+    constexpr size_t kVolume = size_t{20} * 20 * 20;
+    const Floats image = Random(6 * kVolume);
+    const Floats map = g_factor == MapMode::kNone ? Floats() : Random(kVolume, 2);
+    Floats sigma(image.size()), expected(image.size());
+    const JobSpec spec{.x = 20,
+                       .y = 20,
+                       .z = 20,
+                       .channels = 2,
+                       .frames = 3,
+                       .outputs = {{"sigma"}},
+                       .volume_sigmas = {{0.5, 1, 1.5, 2, 2.5, 3}},
+                       .g_factor = g_factor,
+                       .sigma_scale = 2};
+    const absl::Status status =
+        core_.Submit({spec, {In(image), {}, {}, In(map)}, {Out(sigma)}})->Wait().status();
+    ASSERT_TRUE(status.ok()) << status;
+    for (size_t i = 0; i < image.size(); ++i) {
+      const size_t number = i / kVolume + 1;
+      expected[i] = static_cast<float>(number) * (map.empty() ? 1 : map[i % kVolume]);
+    }
+    EXPECT_TRUE(sigma == expected);
+  }
+}
+
+TEST_F(CoreTest, AModelWithNoUseForSigmaRefusesItsControls) {
+  Serve({{.sigma = SigmaUse::kNone}, MixFrames}, {1, 2, 12'000});
+  Run({.x = 1, .y = 1, .z = 1, .sigma = 1, .sigma_scale = 2}, {5});
+  EXPECT_THAT(summary_.status().ToString(),
+              HasSubstr("sigma_scale is set, but this model takes no"));
+  Run({.x = 1, .y = 1, .z = 1, .volume_sigmas = std::vector{2.0}}, {5});
+  EXPECT_THAT(summary_.status().ToString(), HasSubstr("volume_sigmas is set, but this model"));
 }
 
 TEST_F(CoreTest, ASeriesMustBeWithinItsModelsFrames) {

@@ -23,7 +23,8 @@ namespace testing {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(FakeModelSpec, name, version, estimates_sigma,
                                                 tiling, shift, rician_shift, mean_gain,
-                                                voxels_per_second, load_seconds, kind)
+                                                voxels_per_second, load_seconds, kind,
+                                                supports_controls)
 
 namespace {
 
@@ -74,18 +75,21 @@ absl::Status Denoise(const FakeModelSpec& spec, TileTask& tile) {
 
   float shift = spec.shift + (tile.noise_model == NoiseModel::kRician ? spec.rician_shift : 0);
   if (spec.mean_gain != 0) shift += spec.mean_gain * static_cast<float>(Mean(tile.image));
+  shift += static_cast<float>(tile.coils());
   if (first == kNanResultVoxel) shift = NAN;
   if (shift != 0) {
     for (float& value : tile.image) value += shift;
   }
   tile.live_voxels = tile.extent.voxels() - SpoilDeadBricks(tile);
-  if (tile.sigma_map.empty()) {
-    tile.mean_sigma = tile.given_sigma() > 0 ? tile.given_sigma() : kFakeEstimatedSigma;
+  const float estimate = kFakeEstimatedSigma * tile.sigma_scale();
+  if (tile.sigma_map.empty() && tile.g_factor.empty()) {
+    tile.mean_sigma = tile.given_sigma() > 0 ? tile.given_sigma() : estimate;
     std::ranges::fill(tile.applied_sigma, tile.mean_sigma);
   } else {
-    tile.mean_sigma = static_cast<float>(Mean(tile.sigma_map));
-    for (size_t i = 0; i < tile.applied_sigma.size(); ++i)
-      tile.applied_sigma[i] = tile.sigma_map[i];
+    const std::span<const float> map = tile.g_factor.empty() ? tile.sigma_map : tile.g_factor;
+    const float level = tile.g_factor.empty() ? 1 : estimate;
+    tile.mean_sigma = level * static_cast<float>(Mean(map));
+    for (size_t i = 0; i < tile.applied_sigma.size(); ++i) tile.applied_sigma[i] = level * map[i];
   }
   return absl::OkStatus();
 }
@@ -222,7 +226,10 @@ absl::StatusOr<std::shared_ptr<const Model>> FakeRuntime::LoadModel(
     if (!spec.kind.empty()) return std::make_shared<FakeModel>(spec, kinds_.at(spec.kind));
     const Signature signature{
         .sigma = spec.estimates_sigma ? SigmaUse::kGivenOrEstimated : SigmaUse::kGiven,
-        .noise_policy = residual_unet::RicianUnlessNegative};
+        .noise_policy = residual_unet::RicianUnlessNegative,
+        .supports_coils = spec.supports_controls,
+        .supports_g_factor = spec.supports_controls,
+        .supports_sigma_scale = spec.supports_controls};
     return std::make_shared<FakeModel>(spec, FakeKind{signature});
   } catch (const nlohmann::json::exception& error) {
     return absl::InvalidArgumentError(absl::StrCat("manifest.json: ", error.what()));

@@ -30,6 +30,8 @@ struct FakeModelSpec {
   // Unless empty: the name of a FakeKind, which takes the place of the signature and arithmetic
   // above.
   std::string kind;
+  // Adds coils to the result, and takes its estimate times the g-factor and the sigma scale.
+  bool supports_controls = false;
 };
 
 // A kind of model that a test defines.

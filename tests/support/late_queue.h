@@ -29,6 +29,9 @@ class LateQueue : public kernels::volume::Queue {
   void Run(const kernels::volume::Exclude& exclude) override {
     steps_.emplace_back([=, this] { cpu_->Run(exclude); });
   }
+  void Run(const kernels::volume::Scale& scale) override {
+    steps_.emplace_back([=, this] { cpu_->Run(scale); });
+  }
   void Run(const kernels::volume::Finish& finish) override {
     steps_.emplace_back([=, this] { cpu_->Run(finish); });
   }

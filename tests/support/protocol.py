@@ -15,7 +15,7 @@ Response = message_class("DenoiseResponse")
 Code = grpc.StatusCode
 DTYPES = {1: "int16", 2: "uint16", 3: "float16", 4: "float32", 5: "complex64"}
 TYPE_NUMBERS = {name: number for number, name in DTYPES.items()}
-SIGMA_MAP, MASK = 2, 3
+SIGMA_MAP, MASK, G_FACTOR = 2, 3, 4
 GAUSSIAN, RICIAN = 1, 2
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"
 

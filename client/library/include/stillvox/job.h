@@ -66,6 +66,20 @@ struct Job {
   std::array<uint32_t, 3> tile_offset = {};
   // Names the job in the server's log. If empty, the server chooses.
   std::string request_id;
+
+  // A server that is too old for one of the following fails the call with UNIMPLEMENTED, before any
+  // voxel is sent. ModelInfo says which of them a model supports.
+
+  // In place of `sigma`: one for each volume, the channel varying fastest.
+  std::vector<double> volume_sigmas;
+  // From 1 to 128: the image is the root sum of squares of this many coils' images, and sigma is
+  // that of each coil's real part. Zero leaves it unset.
+  uint32_t coils = 0;
+  // How the noise's level varies in space, sized like `sigma_map`, which it excludes. The level is
+  // this times the given sigma, or times a factor that the server estimates.
+  std::span<const float> g_factor;
+  // Multiplies the given or estimated sigma: from 0.01 to 100.
+  double sigma_scale = 1;
 };
 
 // The state of the current attempt. A retry starts again from zero.
@@ -127,6 +141,9 @@ struct ModelInfo {
   uint32_t input_channels = 1;
   std::vector<std::string> outputs;
   bool estimates_sigma = false;
+  bool supports_coils = false;
+  bool supports_g_factor = false;
+  bool supports_sigma_scale = false;  // Of an estimated sigma; a given one can always be scaled.
 };
 
 }  // namespace stillvox::client
