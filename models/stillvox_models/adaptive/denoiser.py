@@ -9,13 +9,18 @@ from torch.nn import functional
 
 from stillvox_models.adaptive.background import find_live, is_signed
 from stillvox_models.adaptive.cells import CELL, TINY, Cells, live_mean, weighted_mean
-from stillvox_models.adaptive.noise_estimator import LAGS, NoiseEstimator, noise_model_conditions
+from stillvox_models.adaptive.noise_estimator import (
+    LAGS,
+    Estimate,
+    NoiseEstimator,
+    noise_model_conditions,
+)
 from stillvox_models.adaptive.phase_reference import smooth_phasors
 from stillvox_models.layers import box_mean, half_precision
 from stillvox_models.model_folder import StoredModel
 from stillvox_models.unet import UNet
 
-CONDITIONS = 4 + 3 * LAGS
+CONDITIONS = 5 + 3 * LAGS
 _LEAST_SIGMA = 1e-4
 # In sigmas. An outlier moves its neighbours' detail by no more than a 27th of this.
 _LARGEST_STEP = 32
@@ -59,7 +64,7 @@ def _detail(image: Tensor, live: Tensor, sigma: Tensor) -> Tensor:
 
 
 def prepare(
-    image: Tensor, live: Tensor, coils: Tensor, cells: Cells, sigma: Tensor, autocorrelation: Tensor
+    image: Tensor, live: Tensor, coils: Tensor, cells: Cells, sigma: Tensor, estimate: Estimate
 ) -> Prepared:
     """`cells` are those of the image, or of a complex one's magnitude."""
     cell_sigma = live_mean(sigma * live, cells.coverage).clamp_min(TINY)
@@ -68,6 +73,8 @@ def prepare(
     scale, typical = (
         weighted_mean(x.log(), weights).exp() for x in (cells.level.hypot(cell_sigma), cell_sigma)
     )
+    # If sigma is less than the noise that the tile shows, the rest is to be kept.
+    excess = (weighted_mean(estimate.cell_sigma.clamp_min(TINY).log(), weights) - typical.log())
     # A tile and its negative are the same problem.
     sign = torch.where((coils == 0) & (weighted_mean(cells.polarity, weights) < -0.5), -1.0, 1.0)
     relative, typical = ((x / scale).clamp(_LEAST_SIGMA, 1 / _LEAST_SIGMA) for x in (sigma, typical))
@@ -79,7 +86,8 @@ def prepare(
     features = [_compress(x, 4), _compress(detail, 2), (relative / typical).clamp_max(16), nearness]
     level = typical.log().flatten(1) / 2 + 1
     is_complex = torch.full_like(level, float(image.is_complex()))
-    conditions = [level, noise_model_conditions(coils), is_complex, 2 * autocorrelation]
+    conditions = [level, noise_model_conditions(coils), is_complex, 2 * estimate.autocorrelation]
+    conditions.append(4 * excess.clamp(0, 1).flatten(1))
     prepared = Prepared(_stack(features, live), torch.cat(conditions, 1), sign * sigma * live)
     if not image.is_complex():
         return prepared
@@ -158,7 +166,7 @@ class AdaptiveDenoiser(StoredModel):
             level = weighted_mean(estimate.votes - of_cells.log(), estimate.weights).exp()
             sigma = level * g_factor * (estimate.sigma > 0)
         applied = (estimate.sigma if sigma is None else sigma) * sigma_scale * inside
-        prepared = prepare(image * live, live, count, cells, applied, estimate.autocorrelation)
+        prepared = prepare(image * live, live, count, cells, applied, estimate)
         result, phase = self.subtract_noise(image, prepared, bricks)
 
         floor = applied * (2 * (count - 1).clamp_min(0)).sqrt()

@@ -35,6 +35,8 @@ class NoiseEstimatorSpec(TypedDict):
 class Estimate(NamedTuple):
     # (n, 1, z, y, x). It is 0 in a tile that shows no noise at all.
     sigma: Tensor
+    # The same for each cell, from which that is interpolated.
+    cell_sigma: Tensor
     # (n, 3 * LAGS), with the lag fastest.
     autocorrelation: Tensor
     # For each cell: the logarithm of its own sigma, its weight, and its confidence before that is
@@ -102,7 +104,7 @@ class NoiseEstimator(nn.Module):
         # One box would show its edges around each confident cell. Two make a tent.
         smoothed = box_mean(box_mean(sums, self.smoothing), self.smoothing)
         weighted, total = (smoothed + _PRIOR_WEIGHT * sums.mean((2, 3, 4), True)).chunk(2, 1)
-        sigma = (weighted / total.clamp_min(1e-20)).exp() * (total > 0)
-        sigma = functional.interpolate(sigma, cells.detail.shape[2:], mode="trilinear")
+        cell_sigma = (weighted / total.clamp_min(1e-20)).exp() * (total > 0)
+        sigma = functional.interpolate(cell_sigma, cells.detail.shape[2:], mode="trilinear")
         autocorrelation = weighted_mean(correlations, weights).flatten(1).clamp(-1, 1)
-        return Estimate(sigma, autocorrelation, votes, weights, logits)
+        return Estimate(sigma, cell_sigma, autocorrelation, votes, weights, logits)
