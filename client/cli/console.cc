@@ -49,6 +49,12 @@ void Console::Say(std::string_view line) {
   std::fflush(stdout);
 }
 
+void Console::Warn(std::string_view warning) {
+  const std::lock_guard lock(mutex_);
+  EraseBar();
+  absl::FPrintF(stderr, "stillvox: warning: %s\n", warning);
+}
+
 void Console::Complain(const absl::Status& error) {
   const std::lock_guard lock(mutex_);
   EraseBar();

@@ -19,6 +19,8 @@ class Console {
 
   void SetProgress(size_t task, double fraction);
   void Say(std::string_view line);
+  // Printed even when quiet.
+  void Warn(std::string_view warning);
   void Complain(const absl::Status& error);
 
  private:

@@ -2,65 +2,17 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 #include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/cli/console.h"
-#include "client/cli/report.h"
+#include "client/cli/outputs.h"
 #include "client/formats/image.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
 namespace {
-
-// A mask or sigma map: one volume of the image's size or, if `per_frame` allows, as many as it has.
-absl::StatusOr<std::vector<float>> ReadCompanion(const std::string& path, std::string_view what,
-                                                 bool per_frame, const Image& image) {
-  if (path.empty()) return std::vector<float>();
-  ABSL_ASSIGN_OR_RETURN(const Image map, ReadImage(path));
-  Shape volume = image.voxels.shape;
-  volume.frames = 1;
-  if (map.voxels.shape != volume && !(per_frame && map.voxels.shape == image.voxels.shape)) {
-    return Invalid("the ", what, " ", path, " is ", DescribeExtents(map.info.extents),
-                   ", but the image ", image.info.files.voxels, " is ",
-                   DescribeExtents(image.info.extents), "; give one that is ", ToString(volume));
-  }
-  if (map.voxels.type == VoxelType::kComplex64) {
-    return Invalid("the ", what, " ", path, " is complex; give a real one");
-  }
-  return ToFloats(map.voxels);
-}
-
-struct Inputs {
-  Image image;
-  std::vector<float> sigma_map;
-  std::vector<uint8_t> mask;
-};
-
-absl::StatusOr<Inputs> ReadInputs(const Task& task) {
-  Inputs inputs;
-  ABSL_ASSIGN_OR_RETURN(inputs.image, ReadImage(task.input));
-  ABSL_ASSIGN_OR_RETURN(inputs.sigma_map,
-                        ReadCompanion(task.sigma_map, "sigma map", true, inputs.image));
-  ABSL_ASSIGN_OR_RETURN(const std::vector<float> mask,
-                        ReadCompanion(task.mask, "mask", false, inputs.image));
-  inputs.mask.resize(mask.size());
-  std::ranges::transform(mask, inputs.mask.begin(), [](float v) { return std::abs(v) > 0; });
-  return inputs;
-}
-
-absl::StatusOr<Encoding> ChooseEncoding(const DenoiseSettings& settings, const Task& task,
-                                        const Image& image) {
-  if (!settings.type) return image.info.encoding;
-  const bool floating = settings.type == Scalar::kFloat32 || settings.type == Scalar::kFloat64;
-  if (!floating && (image.voxels.type == VoxelType::kComplex64 ||
-                    task.outputs[0].files.format == Format::kBart)) {
-    return Invalid(task.outputs[0].path, " is complex, so its --type cannot be an integer");
-  }
-  return Encoding{*settings.type, floating && image.info.encoding.complex};
-}
 
 absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models, const Job& job) {
   const auto standard = std::ranges::find_if(models, &ModelInfo::is_default);
@@ -85,6 +37,7 @@ Job MakeJob(Job job, const Task& task, const Inputs& inputs, const ModelInfo& mo
   const ImageInfo& info = inputs.image.info;
   job.image = inputs.image.voxels;
   Shape& shape = job.image.shape;
+  if (inputs.phase) job.image = View(inputs.phase->pair.voxels(), shape);
   if (model.input_channels > 1 && shape.frames > 1) {
     shape.channels =
         *std::find_if(info.extents.begin() + 3, info.extents.end(), [](auto n) { return n > 1; });
@@ -92,6 +45,7 @@ Job MakeJob(Job job, const Task& task, const Inputs& inputs, const ModelInfo& mo
   }
   if (info.nifti) job.spacing = info.nifti->Spacing();
   job.sigma_map = inputs.sigma_map;
+  job.g_factor = inputs.g_factor;
   job.mask = inputs.mask;
   const auto request = [&](const std::string& name) {
     if (std::ranges::count(job.outputs, name, &OutputRequest::name) == 0) {
@@ -104,43 +58,24 @@ Job MakeJob(Job job, const Task& task, const Inputs& inputs, const ModelInfo& mo
   return job;
 }
 
-// The input's header, adapted to a map that may have other channels or units.
-ImageInfo InfoFor(const Output& output, const Job& job, ImageInfo info) {
-  if (info.nifti && output.name != "denoised") info.nifti->ForgetMeaning();
-  if (const Shape& shape = output.shape; shape != job.image.shape) {
-    info.extents = {shape.x, shape.y, shape.z};
-    for (const uint64_t extent : {shape.channels, shape.frames}) {
-      if (extent > 1) info.extents.push_back(extent);
-    }
-  }
-  return info;
-}
-
-absl::Status WriteOutputs(const Task& task, const Image& image, const Encoding& encoding,
-                          const Job& job, const Result& result, OutputFiles& files) {
-  for (const MapFile& map : task.outputs) {
-    const bool main = map.name.empty();
-    const Output& output = main ? result.outputs[0] : *result.Find(map.name);
-    ABSL_RETURN_IF_ERROR(WriteImage(map.files, InfoFor(output, job, image.info), output,
-                                    main ? encoding : Encoding(), files));
-  }
-  if (task.report.empty()) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(std::string png, DrawReport(image, result));
-  return files.Add(task.report, Concatenate(std::move(png)));
-}
-
-std::string Summarise(const Task& task, const Image& image, const Result& result,
+std::string Summarise(const Task& task, const Inputs& inputs, const Job& job, const Result& result,
                       absl::Duration elapsed) {
+  const std::string kind = job.coils > 1 ? absl::StrCat(job.coils, "-coil")
+                           : result.noise_model == NoiseModel::kRician ? "Rician"
+                                                                       : "Gaussian";
   // A model that has no use for sigma reports none.
-  const std::string noise =
-      result.sigma == 0 && !result.sigma_estimated
-          ? ""
-          : absl::StrFormat("%s noise, sigma %.4g%s, ",
-                            result.noise_model == NoiseModel::kRician ? "Rician" : "Gaussian",
-                            result.sigma, result.sigma_estimated ? " (estimated)" : "");
-  std::string line = absl::StrFormat("%s: %s, %smodel %s version %d, %.2f s", task.outputs[0].path,
-                                     DescribeExtents(image.info.extents), noise, result.model,
-                                     result.model_version, absl::ToDoubleSeconds(elapsed));
+  const std::string noise = result.sigma == 0 && !result.sigma_estimated
+                                ? ""
+                                : absl::StrFormat("%s noise, sigma %.4g%s, ", kind, result.sigma,
+                                                  result.sigma_estimated ? " (estimated)" : "");
+  std::string line =
+      absl::StrFormat("%s: %s, %smodel %s version %d, %.2f s", task.outputs[0].path,
+                      DescribeExtents(inputs.image.info.extents), noise, result.model,
+                      result.model_version, absl::ToDoubleSeconds(elapsed));
+  if (inputs.phase) {
+    absl::StrAppend(&line, "; phase in ", task.phase_out.path, ", one turn being ",
+                    inputs.phase->pair.range().ToString());
+  }
   if (result.non_finite_voxels > 0) {
     absl::StrAppend(&line, "; ", result.non_finite_voxels,
                     " NaN or infinite voxels were not denoised");
@@ -194,8 +129,10 @@ class Batch {
 
   absl::Status RunTask(const Task& task, size_t index) {
     const absl::Time start = absl::Now();
-    ABSL_ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(task));
-    ABSL_ASSIGN_OR_RETURN(const Encoding encoding, ChooseEncoding(settings_, task, inputs.image));
+    ABSL_ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(task, settings_.inputs));
+    if (!inputs.warning.empty()) console_.Warn(inputs.warning);
+    ABSL_ASSIGN_OR_RETURN(const OutputEncodings encodings,
+                          ChooseEncodings(settings_.type, task, inputs));
     const absl::StatusOr<Service>& service = connection_.Get();
     if (!service.ok()) return GiveUp(service.status());
     const absl::StatusOr<const ModelInfo*> model = FindModel(service->models, settings_.job);
@@ -213,10 +150,10 @@ class Batch {
     if (!result.ok()) return About(task.input, connection_.Explain(result.status()));
 
     OutputFiles files;
-    ABSL_RETURN_IF_ERROR(WriteOutputs(task, inputs.image, encoding, job, *result, files));
+    ABSL_RETURN_IF_ERROR(WriteOutputs(task, inputs, encodings, job, *result, files));
     if (stop_.stop_requested()) return absl::CancelledError("");
     ABSL_RETURN_IF_ERROR(files.Commit());
-    console_.Say(Summarise(task, inputs.image, *result, absl::Now() - start));
+    console_.Say(Summarise(task, inputs, job, *result, absl::Now() - start));
     return absl::OkStatus();
   }
 

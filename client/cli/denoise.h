@@ -5,6 +5,7 @@
 #include <stop_token>
 
 #include "client/cli/connection.h"
+#include "client/cli/inputs.h"
 #include "client/cli/plan.h"
 #include "client/formats/samples.h"
 #include "stillvox/job.h"
@@ -13,6 +14,7 @@ namespace stillvox::client {
 
 struct DenoiseSettings {
   FileSettings files;
+  InputSettings inputs;
   Job job;  // Without its arrays and outputs.
   // How OUT is stored; nothing means as the input is.
   std::optional<Scalar> type = Scalar::kFloat32;

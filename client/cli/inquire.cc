@@ -9,6 +9,17 @@
 #include "client/cli/console.h"
 
 namespace stillvox::client {
+namespace {
+
+std::string DescribeControls(const ModelInfo& model) {
+  std::vector<std::string_view> names;
+  if (model.supports_coils) names.emplace_back("coils");
+  if (model.supports_g_factor) names.emplace_back("g-factor");
+  if (model.supports_sigma_scale) names.emplace_back("sigma-scale");
+  return names.empty() ? "none" : absl::StrJoin(names, ",");
+}
+
+}  // namespace
 
 bool PrintModels(Connection& connection) {
   absl::Status status = connection.Start();
@@ -17,14 +28,14 @@ bool PrintModels(Connection& connection) {
     PrintError(status);
     return false;
   }
-  constexpr size_t kColumns = 7;
+  constexpr size_t kColumns = 8;
   std::vector<std::array<std::string, kColumns>> rows = {
-      {"NAME", "VERSION", "DEFAULT", "CHANNELS", "SIGMA", "OUTPUTS", "DESCRIPTION"}};
+      {"NAME", "VERSION", "DEFAULT", "CHANNELS", "SIGMA", "OUTPUTS", "CONTROLS", "DESCRIPTION"}};
   for (const ModelInfo& model : connection.Get()->models) {
     rows.push_back({model.name, absl::StrCat(model.version), model.is_default ? "yes" : "no",
                     absl::StrCat(model.input_channels),
                     model.estimates_sigma ? "optional" : "required",
-                    absl::StrJoin(model.outputs, ","), model.description});
+                    absl::StrJoin(model.outputs, ","), DescribeControls(model), model.description});
   }
   std::array<int, kColumns> widths = {};
   for (const auto& row : rows) {

@@ -9,6 +9,7 @@
 #include "client/cli/denoise.h"
 #include "client/cli/inquire.h"
 #include "client/common/connection_flags.h"
+#include "client/common/parse_numbers.h"
 #include "client/common/stop_on_signal.h"
 #include "proto/version.h"
 
@@ -23,6 +24,7 @@ constexpr char kExamples[] = R"(Examples:
   stillvox denoise scan.nii.gz clean.nii.gz --server gpu-host:50051 --report check.png
   stillvox denoise dwi.nii clean.nii --mask brain.nii --sigma 12.5 --noise rician
   stillvox denoise raw/*.nii.gz --out-dir clean --noise-map 'clean/{}_sigma.nii.gz'
+  stillvox denoise mag.nii clean.nii --phase phase.nii --g-factor g.nii
   stillvox denoise recon.cfl clean.cfl --strength 0.7
   stillvox models
   stillvox health --server gpu-host:50051
@@ -61,6 +63,42 @@ void AddTimeout(CLI::App& app, absl::Duration& timeout, const std::string& help)
   app.add_option_function<double>("--timeout", set, help)->check(Positive())->type_name("SECONDS");
 }
 
+CLI::Option* AddSigma(CLI::App& app, Job& job) {
+  const auto set = [&job](const std::string& text) {
+    const std::vector<double> sigmas = ParseNumbers(text);
+    if (sigmas.empty() || std::ranges::min(sigmas) <= 0) {
+      throw CLI::ValidationError("--sigma",
+                                 "'" + text + "' is not a positive number, or a list of them");
+    }
+    if (sigmas.size() == 1) {
+      job.sigma = sigmas[0];
+    } else {
+      job.volume_sigmas = sigmas;
+    }
+  };
+  return app
+      .add_option_function<std::string>(
+          "--sigma", set,
+          "The noise's standard deviation in each real component, in the image's units: one for "
+          "all volumes, or one for each. Estimated if not given")
+      ->type_name("S[,S...]");
+}
+
+CLI::Option* AddPhaseRange(CLI::App& app, std::optional<PhaseRange>& range) {
+  const auto set = [&range](const std::string& text) {
+    const std::vector<double> ends = ParseNumbers(text);
+    if (text != "radians" && (ends.size() != 2 || ends[0] >= ends[1])) {
+      throw CLI::ValidationError("--phase-range", "'" + text + "' is not LOW,HIGH or 'radians'");
+    }
+    range = ends.empty() ? kRadians : PhaseRange{ends[0], ends[1] - ends[0]};
+  };
+  return app
+      .add_option_function<std::string>("--phase-range", set,
+                                        "One turn of the phase, such as -4096,4096 or radians; "
+                                        "found from its values if not given")
+      ->type_name("LOW,HIGH");
+}
+
 void AddServerFlags(CLI::App& app, ConnectionSettings& settings) {
   AddConnectionFlags(app, settings.options);
   app.option_defaults()->group("Private server");
@@ -83,11 +121,25 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
       ->type_name("");
 
   app.option_defaults()->group("Denoising");
-  auto* sigma = app.add_option("--sigma", job.sigma,
-                               "The noise's standard deviation in each real component, in the "
-                               "image's units; estimated if not given");
-  sigma->check(Positive())->type_name("S");
-  add_file("--sigma-map", files.sigma_map, "The same for each voxel")->excludes(sigma);
+  auto* sigma = AddSigma(app, job);
+  auto* sigma_map =
+      add_file("--sigma-map", files.sigma_map, "The same for each voxel")->excludes(sigma);
+  add_file(
+      "--g-factor", files.g_factor,
+      "How the noise varies in space: its level is this map times --sigma, or times an estimate")
+      ->excludes(sigma_map);
+  app.add_option("--sigma-scale", job.sigma_scale, "Multiply the given or estimated sigma by this")
+      ->check(
+          Number([](double value) { return value >= 0.01 && value <= 100; }, "from 0.01 to 100"))
+      ->type_name("K");
+  auto* coils = app.add_option("--coils", job.coils,
+                               "The image is the root sum of squares of this many coils' images");
+  coils->check(Number([](double value) { return value >= 1 && value <= 128; }, "from 1 to 128"))
+      ->type_name("N");
+  app.add_flag(
+         "--raw", job.raw,
+         "Apply the model as a plain denoiser of Gaussian noise; needs --sigma or --sigma-map")
+      ->excludes(coils);
   AddChoice(app, "--noise", job.noise_model,
             {{"auto", NoiseModel::kAuto},
              {"gaussian", NoiseModel::kGaussian},
@@ -101,6 +153,19 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
       ->type_name("0..1");
   app.add_option("--model", job.model, "One of `stillvox models`")->type_name("NAME");
   app.add_option("--model-version", job.model_version, "By default the highest")->type_name("N");
+  app.add_flag(
+      "--ignore-geometry", settings.inputs.ignore_geometry,
+      "Match masks, maps and phases to the image voxel by voxel, whatever their headers say");
+
+  app.option_defaults()->group("Phase");
+  auto* phase = add_file("--phase", files.phase,
+                         "IN's phase, in radians or a scanner's units: denoise both as one image");
+  phase->excludes(coils);
+  add_file("--phase-out", files.phase_out, "Write the phase here, not to OUT's name with _phase")
+      ->needs(phase);
+  AddPhaseRange(app, settings.inputs.phase_range)->needs(phase);
+  app.add_flag("--not-phase", settings.inputs.not_phase,
+               "Denoise IN even if it looks like a phase");
 
   app.option_defaults()->group("Output ({} in a FILE stands for the input's name)");
   add_file("-o,--out-dir", files.out_dir, "Put each result here, under its input's name")

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
 #include "client/formats/image.h"
 #include "client/library/errors.h"
 
@@ -21,20 +22,34 @@ std::string Identity(const std::string& path) {
   return error ? path : resolved.string();
 }
 
+// The name beside a magnitude's, as BIDS has it or else with _phase at its end.
+std::string PhaseNameFor(const std::string& magnitude) {
+  const std::string name = fs::path(magnitude).filename();
+  const std::string_view stem = WithoutExtension(name);
+  const std::string changed =
+      absl::StrContains(stem, "_part-mag")
+          ? absl::StrReplaceAll(stem, {{"_part-mag", "_part-phase"}})
+          : absl::StrCat(absl::StripSuffix(absl::StripSuffix(stem, "_magnitude"), "_mag"),
+                         "_phase");
+  return fs::path(magnitude).replace_filename(changed + name.substr(stem.size()));
+}
+
 class Planner {
  public:
   explicit Planner(const FileSettings& settings) : settings_(settings) {}
 
   // Notes the files that `input` makes the command read, and says what format it has.
   absl::StatusOr<Format> AddInputs(const std::string& input) {
-    for (const std::string& pattern : {settings_.sigma_map, settings_.mask}) {
+    for (const std::string& pattern :
+         {settings_.sigma_map, settings_.mask, settings_.g_factor, settings_.phase}) {
       if (!pattern.empty()) AddInput(Expand(pattern, input)).IgnoreError();
     }
     return AddInput(input);
   }
 
   absl::StatusOr<Task> MakeTask(const std::string& input, Format format, const std::string& out) {
-    Task task{input, Expand(settings_.sigma_map, input), Expand(settings_.mask, input)};
+    Task task{input, Expand(settings_.sigma_map, input), Expand(settings_.mask, input),
+              Expand(settings_.g_factor, input), Expand(settings_.phase, input)};
     std::vector<MapFile> maps = {{"", out}};
     if (!settings_.noise_map.empty()) maps.push_back({"sigma", settings_.noise_map});
     if (!settings_.residual.empty()) maps.push_back({"residual", settings_.residual});
@@ -47,11 +62,12 @@ class Planner {
     }
     for (MapFile& map : maps) {
       if (!map.name.empty()) map.path = Expand(map.path, input);
-      ABSL_ASSIGN_OR_RETURN(map.files, NameOutput(map.path, format));
-      for (const std::string& path : std::set{map.files.header, map.files.voxels}) {
-        ABSL_RETURN_IF_ERROR(Claim(path, input));
-      }
-      ABSL_RETURN_IF_ERROR(CheckNotAScan(map.files.header));
+      ABSL_RETURN_IF_ERROR(ClaimImage(map, format, input));
+    }
+    if (!task.phase.empty()) {
+      task.phase_out.path =
+          settings_.phase_out.empty() ? PhaseNameFor(out) : Expand(settings_.phase_out, input);
+      ABSL_RETURN_IF_ERROR(ClaimImage(task.phase_out, format, input));
     }
     task.outputs = std::move(maps);
     task.report = Expand(settings_.report, input);
@@ -77,6 +93,14 @@ class Planner {
     ABSL_ASSIGN_OR_RETURN(const ImageInfo info, ReadImageInfo(path));
     inputs_.insert({Identity(info.files.header), Identity(info.files.voxels)});
     return info.files.format;
+  }
+
+  absl::Status ClaimImage(MapFile& map, Format format, const std::string& input) {
+    ABSL_ASSIGN_OR_RETURN(map.files, NameOutput(map.path, format));
+    for (const std::string& path : std::set{map.files.header, map.files.voxels}) {
+      ABSL_RETURN_IF_ERROR(Claim(path, input));
+    }
+    return CheckNotAScan(map.files.header);
   }
 
   absl::Status Claim(const std::string& path, const std::string& input) {

@@ -16,6 +16,9 @@ struct FileSettings {
   std::string out_dir;
   std::string sigma_map;
   std::string mask;
+  std::string g_factor;
+  std::string phase;
+  std::string phase_out;
   std::string noise_map;
   std::string residual;
   std::vector<std::string> maps;  // NAME=FILE.
@@ -34,7 +37,10 @@ struct Task {
   std::string input;
   std::string sigma_map;
   std::string mask;
+  std::string g_factor;
+  std::string phase;
   std::vector<MapFile> outputs;  // OUT first.
+  MapFile phase_out;
   std::string report;
 };
 

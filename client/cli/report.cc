@@ -31,7 +31,7 @@ struct Axis {
   }
 };
 
-std::array<Axis, 3> FindAxes(const Image& image, const std::optional<Directions>& directions) {
+std::array<Axis, 3> FindAxes(const Image& image, const std::vector<Affine>& affines) {
   const Shape& shape = image.voxels.shape;
   const auto [x, y, z] = std::array{static_cast<int64_t>(shape.x), static_cast<int64_t>(shape.y),
                                     static_cast<int64_t>(shape.z)};
@@ -40,7 +40,7 @@ std::array<Axis, 3> FindAxes(const Image& image, const std::optional<Directions>
     const double size = image.info.nifti->Spacing()[i];
     if (size > 1e-9 && size < 1e9) stored[i].millimetres = size;
   }
-  if (!directions) return stored;
+  if (affines.empty()) return stored;
   std::array<Axis, 3> best = stored;
   double best_fit = 0;
   std::array<size_t, 3> order = {0, 1, 2};
@@ -48,7 +48,7 @@ std::array<Axis, 3> FindAxes(const Image& image, const std::optional<Directions>
     double fit = 1;
     std::array<Axis, 3> axes;
     for (size_t world = 0; world < 3; ++world) {
-      const double step = (*directions)[world][order[world]];
+      const double step = affines[0][world][order[world]];
       fit *= std::abs(step);
       axes[world] = stored[order[world]];
       axes[world].reversed = step < 0;
@@ -131,8 +131,8 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
                             {"residual", residual, -3 * noise, 3 * noise},
                             {"noise map", sigma, 0, 1.5 * noise}};
 
-  const auto directions = input.info.nifti ? input.info.nifti->VoxelDirections() : std::nullopt;
-  const std::array<Axis, 3> axes = FindAxes(input, directions);
+  const auto affines = input.info.nifti ? input.info.nifti->Affines() : std::vector<Affine>();
+  const std::array<Axis, 3> axes = FindAxes(input, affines);
   const double longest = std::ranges::max(axes, {}, &Axis::Length).Length();
   const auto pixels = [&](size_t axis) {
     return static_cast<int>(std::ceil(kPanel * (axes[axis].Length() / longest)));
@@ -147,7 +147,7 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
                  absl::StrFormat("%.4g to %.4g", column.black, column.white), 160);
   }
   for (const Plane& plane : kPlanes) {
-    canvas.Write(kGap, top + kGap, directions ? plane.name : plane.unoriented_name, 160);
+    canvas.Write(kGap, top + kGap, affines.empty() ? plane.unoriented_name : plane.name, 160);
     top += kGap + kLine;
     for (int i = 0; const Column& column : columns) {
       DrawPanel(canvas, left(i++), top, pixels(plane.across), pixels(plane.up), column, axes,

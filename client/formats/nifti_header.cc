@@ -34,6 +34,7 @@ constexpr Field kCalMin{{128, 200}, {kFloat32, kFloat64}};
 constexpr Field kQformCode{{252, 344}, {kInt16, kInt32}};
 constexpr Field kSformCode{{254, 348}, {kInt16, kInt32}};
 constexpr Field kQuaternion{{256, 352}, {kFloat32, kFloat64}};
+constexpr Field kQoffset{{268, 376}, {kFloat32, kFloat64}};
 constexpr Field kSrow{{280, 400}, {kFloat32, kFloat64}};
 constexpr std::array<size_t, 2> kMagicOffset = {344, 4};
 // db_name and unused_str, which the standard leaves unused.
@@ -198,22 +199,40 @@ std::array<double, 3> NiftiHeader::Spacing() const {
   return spacing;
 }
 
-std::optional<Directions> NiftiHeader::VoxelDirections() const {
-  if (Get(kSformCode) <= 0 && Get(kQformCode) <= 0) return std::nullopt;
-  Directions directions;
+std::vector<Affine> NiftiHeader::Affines() const {
+  std::vector<Affine> affines;
   if (Get(kSformCode) > 0) {
-    for (size_t i = 0; i < 9; ++i) directions[i / 3][i % 3] = Get(kSrow, i / 3 * 4 + i % 3);
-  } else {
+    Affine& sform = affines.emplace_back();
+    for (size_t i = 0; i < 12; ++i) sform[i / 4][i % 4] = Get(kSrow, i);
+  }
+  if (Get(kQformCode) > 0) {
     const double b = Get(kQuaternion, 0);
     const double c = Get(kQuaternion, 1);
     const double d = Get(kQuaternion, 2);
-    const double a = std::sqrt(std::max(0.0, 1 - b * b - c * c - d * d));
+    // As in nifti1_io.c, so little is the rounding of half a turn.
+    const double rest = 1 - b * b - c * c - d * d;
+    const double a = rest < 1e-7 ? 0 : std::sqrt(rest);
     const double z = Get(kPixdim) < 0 ? -1 : 1;
-    directions = {{{1 - 2 * (c * c + d * d), 2 * (b * c - a * d), 2 * (b * d + a * c) * z},
-                   {2 * (b * c + a * d), 1 - 2 * (b * b + d * d), 2 * (c * d - a * b) * z},
-                   {2 * (b * d - a * c), 2 * (c * d + a * b), (1 - 2 * (b * b + c * c)) * z}}};
+    Affine qform = {{{1 - 2 * (c * c + d * d), 2 * (b * c - a * d), 2 * (b * d + a * c) * z},
+                     {2 * (b * c + a * d), 1 - 2 * (b * b + d * d), 2 * (c * d - a * b) * z},
+                     {2 * (b * d - a * c), 2 * (c * d + a * b), (1 - 2 * (b * b + c * c)) * z}}};
+    for (size_t i = 0; i < 3; ++i) {
+      const double size = std::abs(Get(kPixdim, i + 1));
+      for (auto& row : qform) row[i] *= size > 0 ? size : 1;
+      qform[i][3] = Get(kQoffset, i);
+    }
+    affines.push_back(qform);
   }
-  return directions;
+  std::erase_if(affines, [](const Affine& affine) {
+    double steps = 0;
+    double origins = 0;
+    for (const auto& [x, y, z, origin] : affine) {
+      steps += std::abs(x) + std::abs(y) + std::abs(z);
+      origins += origin;
+    }
+    return !std::isfinite(steps + origins) || steps == 0;
+  });
+  return affines;
 }
 
 void NiftiHeader::ForgetMeaning() {

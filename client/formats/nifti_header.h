@@ -3,7 +3,6 @@
 
 #include <array>
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -14,8 +13,9 @@
 
 namespace stillvox::client {
 
-// Row i, column j: how far world axis i (right, anterior, superior) moves along voxel axis j.
-using Directions = std::array<std::array<double, 3>, 3>;
+// Row i, column j: how far world axis i (right, anterior, superior) moves with one voxel along axis
+// j. The last column is the first voxel's place.
+using Affine = std::array<std::array<double, 4>, 3>;
 
 // A NIfTI-1 or NIfTI-2 header with its extensions. It keeps the file's own bytes, in their byte
 // order, so whatever is not set here is written back exactly as it was.
@@ -38,8 +38,8 @@ class NiftiHeader {
   absl::StatusOr<Encoding> VoxelEncoding() const;
   // In millimetres; zero where unknown.
   std::array<double, 3> Spacing() const;
-  // From the sform, else the qform; nothing if the file has neither.
-  std::optional<Directions> VoxelDirections() const;
+  // The sform and then the qform, each if the file has it and it is finite and not all zero.
+  std::vector<Affine> Affines() const;
 
   // For a map in other units than the image's: drops the display range and the intent.
   void ForgetMeaning();

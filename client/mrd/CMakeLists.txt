@@ -1,5 +1,6 @@
 stillvox_library(stillvox_mrd
-  SOURCES attributes.cc connection.cc exam.cc gateway.cc message.cc parameters.cc socket.cc volume.cc
+  SOURCES attributes.cc connection.cc exam.cc g_factors.cc gateway.cc message.cc outbox.cc
+          parameters.cc parcel.cc socket.cc volume.cc
   PUBLIC stillvox_formats pugixml::pugixml
   PRIVATE absl::log nlohmann_json::nlohmann_json)
 

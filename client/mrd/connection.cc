@@ -97,6 +97,8 @@ class Connection {
 
   absl::Status Read() {
     for (bool first = true;; first = false) {
+      const absl::Time deadline = exam_.deadline();
+      if (deadline != absl::InfiniteFuture() && !socket_.AwaitInput(deadline)) exam_.StopWaiting();
       absl::Duration patience = settings_.idle_timeout;
       const auto read = [&](std::span<char> into) {
         return socket_.Read(into, std::exchange(patience, std::min(patience, kPauseInsideMessage)),
@@ -122,13 +124,7 @@ class Connection {
                        (memory >> 20) + 1, " MiB; the limit, --connection-memory, is ",
                        settings_.connection_memory_mib, " MiB"));
     }
-    if (exam_.memory() + memory > limit && !std::exchange(warned_of_memory_, true)) {
-      const std::string warning =
-          "--connection-memory is full, so volumes may be denoised in parts";
-      LOG(WARNING) << name_ << warning;
-      exam_.Warn(warning);
-    }
-    exam_.Flush(limit - memory);
+    if (const auto warning = exam_.Shrink(limit - memory)) LOG(WARNING) << name_ << *warning;
     std::unique_lock lock(mutex_);
     replied_.wait(lock, stop_.get_token(),
                   [&] { return queued_memory_ + exam_.memory() + memory <= limit; });
@@ -202,7 +198,6 @@ class Connection {
   Denoiser& denoiser_;
   const std::stop_source stop_;  // Ends reading and denoising.
   Exam exam_;
-  bool warned_of_memory_ = false;
   Queue<std::packaged_task<Messages()>> volumes_;
   Queue<Reply> replies_;
   std::mutex mutex_;

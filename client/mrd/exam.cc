@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/str_cat.h"
 #include "client/mrd/attributes.h"
 
 namespace stillvox::client::mrd {
@@ -12,21 +13,23 @@ using enum ImageMessage::Field;
 
 constexpr size_t kMaxSlices = 4096;
 
-uint64_t MemoryOf(std::string_view start, uint64_t size) {
-  constexpr uint64_t kBookkeeping = 2048;
-  if (IdOf(start) != MessageId::kImage) return size + kBookkeeping;
-  // The image, its three replies, and its input, result and noise map as floats.
-  return 4 * size + 3 * sizeof(float) * ImageMessage(start).samples() + kBookkeeping;
+bool HasRole(const Attributes& attributes, std::string_view role) {
+  return std::ranges::count(attributes.Values("DataRole"), role) > 0 ||
+         std::ranges::count(attributes.Values("GADGETRON_DataRole"), role) > 0;
+}
+
+// Gadgetron may split a complex g-factor into the same parts as an image.
+bool IsGFactor(const ImageMessage& image, const Attributes& attributes) {
+  const uint16_t type = image.Get(kImageType);
+  return type <= ImageMessage::kComplex && type != ImageMessage::kPhaseImage &&
+         type != ImageMessage::kImaginary && image.samples() > 0 && HasRole(attributes, "Gfactor");
 }
 
 bool IsAnatomy(const ImageMessage& image, const Attributes& attributes) {
   const uint16_t type = image.Get(kImageType);
-  const auto describes_noise = [](std::string_view role) {
-    return role == "Gfactor" || role == "STD_MAP";
-  };
   return type <= ImageMessage::kComplex && type != ImageMessage::kPhaseImage &&
-         image.samples() > 0 &&
-         std::ranges::none_of(attributes.Values("DataRole"), describes_noise);
+         image.samples() > 0 && !HasRole(attributes, "Gfactor") &&
+         !HasRole(attributes, "STD_MAP") && !HasRole(attributes, "Quantitative");
 }
 
 // A localiser has several stacks in one series.
@@ -45,16 +48,6 @@ Parcel ParcelOf(std::string message) {
 
 }  // namespace
 
-uint64_t MemoryFor(const MessageStart& start) {
-  return MemoryOf(start.bytes, start.bytes.size() + start.remaining);
-}
-
-uint64_t MemoryFor(const Parcel& parcel) {
-  uint64_t memory = 0;
-  for (const std::string& message : parcel.messages) memory += MemoryOf(message, message.size());
-  return memory;
-}
-
 void Exam::Add(std::string message) {
   switch (IdOf(message)) {
     case MessageId::kHeader:
@@ -69,7 +62,7 @@ void Exam::Add(std::string message) {
     case MessageId::kAcquisition:
     case MessageId::kWaveform:
     case MessageId::kArray:
-      return dispatch_(ParcelOf(std::move(message)));
+      return outbox_.Add(ParcelOf(std::move(message)));
     case MessageId::kConfigName:
     case MessageId::kClose:
       return;
@@ -79,13 +72,16 @@ void Exam::Add(std::string message) {
 void Exam::AddImage(std::string message) {
   const ImageMessage image(message);
   const Attributes attributes(image.attributes());
-  if (!IsAnatomy(image, attributes)) return dispatch_(ParcelOf(std::move(message)));
+  if (parameters_.g_factor != GFactorUse::kNone && IsGFactor(image, attributes)) {
+    outbox_.AddGFactor(message);
+  }
+  if (!IsAnatomy(image, attributes)) return outbox_.Add(ParcelOf(std::move(message)));
   if (!attributes.valid()) {
     Warn("an image's attributes are not MRD's XML, so it goes back as it came");
-    return dispatch_(ParcelOf(std::move(message)));
+    return outbox_.Add(ParcelOf(std::move(message)));
   }
   if (image.shape().z > 1) {
-    return dispatch_({ParcelOf(std::move(message)).messages, true, parameters_});
+    return outbox_.Add({ParcelOf(std::move(message)).messages, true, parameters_});
   }
   // Limits that the images contradict would cut volumes to pieces.
   if (image.Get(kSlice) >= parameters_.first_slice + parameters_.slices_per_volume) {
@@ -99,25 +95,48 @@ void Exam::AddImage(std::string message) {
   const auto [entry, added] = by_key_.try_emplace(key);
   if (added) entry->second = groups_.insert(groups_.end(), {key});
   std::vector<std::string>& images = entry->second->images;
-  memory_ += MemoryOf(message, message.size());
+  memory_ += MemoryFor(message);
   images.push_back(std::move(message));
   if (images.size() == parameters_.slices_per_volume || images.size() == kMaxSlices) {
     Dispatch(entry->second);
   }
 }
 
-void Exam::Flush(uint64_t memory) {
-  while (memory_ > memory) Dispatch(groups_.begin());
+std::optional<std::string_view> Exam::Shrink(uint64_t memory) {
+  std::optional<std::string_view> warning;
+  while (this->memory() > memory) {
+    if (outbox_.ForceFirst()) continue;
+    if (outbox_.g_factors().memory() > memory / 2) {
+      outbox_.g_factors().DropOldest();
+      continue;
+    }
+    if (!std::exchange(warned_of_memory_, true)) {
+      warning = "--connection-memory is full, so volumes may be denoised in parts";
+      Warn(*warning);
+    }
+    Dispatch(groups_.begin());
+  }
+  return warning;
+}
+
+void Exam::Flush() {
+  while (!groups_.empty()) Dispatch(groups_.begin());
+  Shrink(0);
+  if (const uint64_t missed = outbox_.missed(); missed > 0) {
+    Warn(absl::StrCat(missed,
+                      " of the volumes had no g-factor: none with their matrix and "
+                      "position came in time. gfactor=wait waits for a late one"));
+  }
 }
 
 void Exam::Warn(std::string_view warning) {
-  if (parameters_.send_warnings) dispatch_(ParcelOf(WarningMessage(warning)));
+  if (parameters_.send_warnings) outbox_.Add(ParcelOf(WarningMessage(warning)));
 }
 
 void Exam::Dispatch(std::list<Group>::iterator group) {
   std::vector<Parcel> stacks;
   for (std::string& image : group->images) {
-    memory_ -= MemoryOf(image, image.size());
+    memory_ -= MemoryFor(image);
     auto stack = std::ranges::find_if(stacks, [&](const Parcel& other) {
       return SameStack(ImageMessage(other.messages[0]), ImageMessage(image));
     });
@@ -126,7 +145,7 @@ void Exam::Dispatch(std::list<Group>::iterator group) {
   }
   by_key_.erase(group->key);
   groups_.erase(group);
-  for (Parcel& stack : stacks) dispatch_(std::move(stack));
+  for (Parcel& stack : stacks) outbox_.Add(std::move(stack));
 }
 
 }  // namespace stillvox::client::mrd

@@ -6,41 +6,35 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "client/mrd/message.h"
-#include "client/mrd/parameters.h"
+#include "client/mrd/outbox.h"
 
 namespace stillvox::client::mrd {
-
-// Messages that go back together.
-struct Parcel {
-  std::vector<std::string> messages;
-  // If true, they are the images of one volume, in the order they came, and are to be denoised.
-  bool is_volume = false;
-  Parameters parameters;
-};
-
-// The most memory that a message takes on its way through the gateway.
-uint64_t MemoryFor(const MessageStart& start);
-uint64_t MemoryFor(const Parcel& parcel);
 
 // Sorts one connection's messages into parcels. Every image, waveform, array and acquisition ends
 // up in exactly one. It knows neither sockets nor threads.
 class Exam {
  public:
   Exam(Parameters defaults, std::function<void(Parcel)> dispatch)
-      : parameters_(std::move(defaults)), dispatch_(std::move(dispatch)) {}
+      : parameters_(std::move(defaults)), outbox_(std::move(dispatch)) {}
 
   void Add(std::string message);
-  // Dispatches unfinished volumes, oldest first, until those left take at most `memory`.
-  void Flush(uint64_t memory = 0);
+  // Dispatches what is waiting, and then unfinished volumes, oldest first, until what is left takes
+  // at most `memory`. Returns a warning the first time that it cuts a volume short.
+  std::optional<std::string_view> Shrink(uint64_t memory);
+  // Dispatches everything.
+  void Flush();
+  // If no message has begun by then, call StopWaiting: a volume is waiting for its g-factor.
+  absl::Time deadline() const { return outbox_.deadline(); }
+  void StopWaiting() { outbox_.StopWaiting(); }
   // Dispatches a warning for the scanner.
   void Warn(std::string_view warning);
 
-  // Of the unfinished volumes.
-  uint64_t memory() const { return memory_; }
+  // Of all that has not been dispatched, and of the g-factor images that are kept.
+  uint64_t memory() const { return memory_ + outbox_.memory(); }
 
  private:
   using Key = std::array<uint16_t, 7>;
@@ -53,10 +47,11 @@ class Exam {
   void Dispatch(std::list<Group>::iterator group);
 
   Parameters parameters_;
-  const std::function<void(Parcel)> dispatch_;
+  Outbox outbox_;
   std::list<Group> groups_;  // Oldest first.
   std::map<Key, std::list<Group>::iterator> by_key_;
-  uint64_t memory_ = 0;
+  uint64_t memory_ = 0;  // Of the groups.
+  bool warned_of_memory_ = false;
 };
 
 }  // namespace stillvox::client::mrd

@@ -64,6 +64,7 @@ class ImageMessage {
     kFieldOfView = 22,
     kChannels = 34,
     kPosition = 36,
+    kReadDirection = 48,
     kSliceDirection = 72,
     kAverage = 96,
     kSlice = 98,

@@ -10,9 +10,13 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "client/common/parse_numbers.h"
 
 namespace stillvox::client::mrd {
 namespace {
+
+// One for each channel. Every volume holds a copy.
+constexpr size_t kMaxSigmas = 128;
 
 bool IsModelName(std::string_view name) {
   return name.size() <= 64 && std::ranges::all_of(name, [](char letter) {
@@ -73,8 +77,23 @@ std::optional<bool> SetParameter(std::string_view name, std::string_view value,
     if (!(number >= 0 && number <= 1)) return false;
     job.strength = number;
   } else if (key == "sigma") {
-    if (!(number >= 0) && word != "auto") return false;
+    const std::vector<double> sigmas = ParseNumbers(value);
+    const bool is_list =
+        sigmas.size() > 1 && sigmas.size() <= kMaxSigmas && std::ranges::min(sigmas) > 0;
+    if (!(number >= 0) && word != "auto" && !is_list) return false;
     job.sigma = number > 0 ? std::optional(number) : std::nullopt;
+    job.volume_sigmas = is_list ? sigmas : std::vector<double>();
+  } else if (key == "sigmascale") {
+    if (!(number >= 0.01 && number <= 100)) return false;
+    job.sigma_scale = number;
+  } else if (key == "coils") {
+    if (!(number >= 0 && number <= 128) || number != std::floor(number)) return false;
+    job.coils = static_cast<uint32_t>(number);
+  } else if (key == "raw") {
+    return absl::SimpleAtob(value, &job.raw);
+  } else if (key == "gfactor") {
+    using enum GFactorUse;
+    return Choose(word, {{"auto", kAuto}, {"wait", kWait}, {"none", kNone}}, parameters.g_factor);
   } else if (key == "model") {
     if (!IsModelName(value)) return false;
     job.model = value;

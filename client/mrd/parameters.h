@@ -12,8 +12,11 @@
 
 namespace stillvox::client::mrd {
 
+enum class GFactorUse { kAuto, kWait, kNone };
+
 struct Parameters {
   Job job = {.priority = Priority::kUrgent};  // Without its arrays.
+  GFactorUse g_factor = GFactorUse::kAuto;
   bool send_originals = false;
   bool send_noise_map = false;
   // Gadgetron ends the reconstruction when an external program sends it text.

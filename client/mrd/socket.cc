@@ -5,6 +5,7 @@
 #include <poll.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 
@@ -66,6 +67,12 @@ absl::StatusOr<size_t> Socket::Read(std::span<char> into, absl::Duration patienc
   return Repeat(fd_.get(), POLLIN, into.size(), patience, stop, [&](size_t done) {
     return recv(fd_.get(), &into[done], into.size() - done, MSG_DONTWAIT);
   });
+}
+
+bool Socket::AwaitInput(absl::Time deadline) const {
+  pollfd entry{fd_.get(), POLLIN, 0};
+  const int64_t milliseconds = absl::ToInt64Milliseconds(deadline - absl::Now());
+  return poll(&entry, 1, static_cast<int>(std::max<int64_t>(milliseconds, 0))) != 0;
 }
 
 absl::Status Socket::Write(std::string_view bytes, absl::Duration patience,

@@ -20,6 +20,8 @@ class Socket {
   // Fills `into` unless the stream ends. Fails after `patience` with no byte, or on a stop.
   absl::StatusOr<size_t> Read(std::span<char> into, absl::Duration patience,
                               const std::stop_token& stop) const;
+  // Whether a byte or the end of the stream has arrived by about that time.
+  bool AwaitInput(absl::Time deadline) const;
   // Fails after `patience` in which the peer takes no byte, or on a stop.
   absl::Status Write(std::string_view bytes, absl::Duration patience,
                      const std::stop_token& stop) const;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "absl/strings/numbers.h"
 #include "client/library/errors.h"
@@ -60,6 +61,35 @@ class Stack {
   std::array<double, 3> spacing_ = {};
 };
 
+// The g-factor of every voxel of the stack, or nothing if the volume has none.
+absl::StatusOr<std::vector<float>> StackGFactors(const Parcel& volume, const Stack& stack) {
+  const Shape& shape = stack.shape();
+  std::vector<float> stacked(volume.g_factors.empty() ? 0
+                                                      : shape.x * shape.y * shape.z * shape.frames);
+  for (size_t i = 0; i < volume.g_factors.size(); ++i) {
+    const ImageMessage map(*volume.g_factors[i]);
+    std::vector<float> samples(map.samples());
+    ABSL_RETURN_IF_ERROR(DecodeSamples(
+        map.encoding(), reinterpret_cast<const std::byte*>(map.pixels().data()), samples));
+    // Gadgetron scales its maps to suit integer pixels.
+    const Attributes attributes(map.attributes());
+    const std::vector<std::string_view> stated = attributes.Values("GADGETRON_ScaleRatio");
+    float ratio = 0;
+    if (stated.empty() || !absl::SimpleAtof(stated[0], &ratio) || !std::isnormal(ratio)) ratio = 1;
+    const bool complex = map.encoding().complex;
+    for (size_t channel = 0; channel < shape.frames; ++channel) {
+      const std::span part = stack.Part(std::span(stacked), i, channel);
+      const size_t first = map.Get(kChannels) == 1 ? 0 : channel * part.size();
+      for (size_t v = 0; v < part.size(); ++v) {
+        const size_t at = first + v;
+        part[v] =
+            (complex ? std::hypot(samples[2 * at], samples[2 * at + 1]) : samples[at]) / ratio;
+      }
+    }
+  }
+  return stacked;
+}
+
 struct Range {
   double low = -std::numeric_limits<double>::infinity();
   double high = std::numeric_limits<double>::infinity();
@@ -79,6 +109,8 @@ class Replies {
       : stack_(stack), encoding_(stack.images()[0].encoding()), bits_stored_(bits_stored) {
     if (encoding_.SampleSize() == 2) extremes_ = std::ranges::minmax(input);
   }
+
+  void AddWarning(std::string_view warning) { messages_.push_back(WarningMessage(warning)); }
 
   void AddDenoised(const Output& output) {
     for (size_t i = 0; i < stack_.images().size(); ++i) {
@@ -178,10 +210,21 @@ absl::StatusOr<std::vector<std::string>> DenoiseVolume(
   job.spacing = stack.spacing();
   if (encoding.complex || first.Get(kImageType) >= ImageMessage::kReal) {
     job.noise_model = NoiseModel::kGaussian;
+    job.coils = 0;
   }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<float> g_factor, StackGFactors(volume, stack));
+  job.g_factor = g_factor;
   job.outputs = {{"denoised", type}};
   if (parameters.send_noise_map) job.outputs.push_back({"sigma", VoxelType::kFloat32});
-  ABSL_ASSIGN_OR_RETURN(const Result result, denoise(job));
+  absl::StatusOr<Result> answer = denoise(job);
+  // A g-factor that nobody asked for must not cost a volume its denoising.
+  absl::Status refusal;
+  if (!g_factor.empty() && parameters.g_factor == GFactorUse::kAuto &&
+      (absl::IsInvalidArgument(answer.status()) || absl::IsUnimplemented(answer.status()))) {
+    job.g_factor = {};
+    refusal = std::exchange(answer, denoise(job)).status();
+  }
+  ABSL_ASSIGN_OR_RETURN(const Result result, std::move(answer));
   for (const Output& output : result.outputs) {
     if (output.shape != stack.shape()) {
       return absl::FailedPreconditionError(absl::StrCat(
@@ -190,6 +233,10 @@ absl::StatusOr<std::vector<std::string>> DenoiseVolume(
   }
 
   Replies replies(stack, input, parameters.bits_stored);
+  if (!refusal.ok() && parameters.send_warnings) {
+    replies.AddWarning(absl::StrCat("series ", first.Get(kSeriesIndex),
+                                    " is denoised without its g-factor: ", refusal.message()));
+  }
   replies.AddDenoised(result.outputs[0]);
   if (parameters.send_originals) replies.AddOriginals();
   if (parameters.send_noise_map) replies.AddNoiseMap(result.outputs[1]);

@@ -6,7 +6,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "client/mrd/exam.h"
+#include "client/mrd/parcel.h"
 #include "stillvox/job.h"
 
 namespace stillvox::client::mrd {
@@ -16,7 +16,7 @@ inline constexpr uint16_t kOriginalSeries = 1000;
 inline constexpr uint16_t kNoiseMapSeries = 2000;
 
 // Stacks a volume's images, has `denoise` run the job, and returns the messages to send back. The
-// job holds voxels and their size, and nothing else from the images.
+// job holds voxels, their size and their g-factor, and nothing else from the images.
 absl::StatusOr<std::vector<std::string>> DenoiseVolume(
     const Parcel& volume, absl::FunctionRef<absl::StatusOr<Result>(const Job&)> denoise);
 

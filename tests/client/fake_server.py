@@ -15,6 +15,7 @@ Request = _wire.message_class("DenoiseRequest")
 Response = _wire.message_class("DenoiseResponse")
 Models = _wire.message_class("ListModelsResponse")
 SIGMA = 3.0
+CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4}
 
 
 def expected(image, gain=1.5):
@@ -33,6 +34,7 @@ class Received:
     image: np.ndarray
     sigma_map: np.ndarray
     mask: np.ndarray
+    g_factor: np.ndarray
     metadata: dict
 
 
@@ -43,6 +45,8 @@ class FakeServer:
     before: object = None
     tamper: object = None
     gain: float = 1.5
+    # In place of `expected`: a function of the image, indexed [x, y, z, channel, frame].
+    compute: object = None
     jobs: list = field(default_factory=list)
     calls: int = 0
 
@@ -95,9 +99,12 @@ class FakeServer:
             {"name": name, "shape": header.shape, "voxel_type": kind}
             for name, kind in zip(names, types, strict=True)
         ]
-        yield Response(accepted={"request_id": f"job{number}", "outputs": infos, "tiles": 2})
+        accepted = {"request_id": f"job{number}", "outputs": infos, "tiles": 2}
+        is_set = {field.name for field, _ in header.ListFields()}
+        controls = [number for name, number in CONTROLS.items() if name in is_set]
+        yield Response(accepted={**accepted, "controls": controls})
 
-        data, trailer = {1: bytearray(), 2: bytearray(), 3: bytearray()}, None
+        data, trailer = {number: bytearray() for number in (1, 2, 3, 4)}, None
         for request in requests:
             if request.HasField("trailer"):
                 trailer = request.trailer
@@ -106,20 +113,22 @@ class FakeServer:
         if trailer is None:
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "short upload")
         sums = trailer.image_checksum, trailer.sigma_map_checksum, trailer.mask_checksum
+        sums += (trailer.g_factor_checksum,)
         assert sums == tuple(xxhash.xxh3_64_intdigest(d) if d else 0 for d in data.values())
         volume = header.shape.x, header.shape.y, header.shape.z
         shape = (*volume, header.shape.channels, header.shape.frames)
         image = np.frombuffer(data[1], dtype).reshape(shape, order="F")
-        sigma_map, mask = (
+        sigma_map, mask, g_factor = (
             np.frombuffer(data[i], kind).reshape((*volume, -1), order="F")
-            for i, kind in ((2, "f4"), (3, "u1"))
+            for i, kind in ((2, "f4"), (3, "u1"), (4, "f4"))
         )
         metadata = dict(context.invocation_metadata())
-        self.jobs.append(Received(header, image, sigma_map, mask, metadata))
+        self.jobs.append(Received(header, image, sigma_map, mask, g_factor, metadata))
         yield Response(progress={"tiles_done": 1, "tiles": 2})
 
         with np.errstate(all="ignore"):
-            maps = {"denoised": expected(image, self.gain), "sigma": np.full(shape, SIGMA, "f4")}
+            denoised = self.compute(image) if self.compute else expected(image, self.gain)
+            maps = {"denoised": denoised, "sigma": np.full(shape, SIGMA, "f4")}
             maps["residual"] = image - maps["denoised"]
         payloads = [maps[name].tobytes("F") for name in names]
         for index, payload in enumerate(payloads):
@@ -135,6 +144,12 @@ class FakeServer:
                 "non_finite_voxels": np.count_nonzero(~np.isfinite(image)),
             }
         )
+
+
+def forget_controls(response):
+    """A `tamper` that confirms no control, like a server that drops the fields it does not know."""
+    if response.HasField("accepted"):
+        response.accepted.ClearField("controls")
 
 
 def refuse(code, message="refused", hint=None, times=10**9):

@@ -34,7 +34,7 @@ inline void ReadAndRewrite(std::string_view bytes, std::string_view voxels,
   if (!image.ok()) return;
   if (image->info.nifti) {
     image->info.nifti->Spacing();
-    image->info.nifti->VoxelDirections();
+    image->info.nifti->Affines();
   }
 
   const std::vector<float> samples = ToFloats(image->voxels);

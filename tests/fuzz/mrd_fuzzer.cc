@@ -47,7 +47,7 @@ void Run(std::string_view stream) {
   while (std::optional<std::string> message = Take(stream)) {
     images_held += IdOf(*message) == MessageId::kImage;
     exam.Add(*std::move(message));
-    exam.Flush(kMemoryLimit);
+    exam.Shrink(kMemoryLimit);
   }
   exam.Flush();
   if (images_held != 0) std::abort();

@@ -25,7 +25,8 @@ def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _is_nibabel(value: object) -> bool:
+def is_nibabel(value: object) -> bool:
+    """Whether it is a nibabel image; nibabel is never imported for the question."""
     module = sys.modules.get("nibabel.spatialimages")
     return module is not None and isinstance(value, module.SpatialImage)
 
@@ -37,7 +38,7 @@ def to_array(value: Any, what: str) -> Array:  # noqa: ANN401
         if value.dtype is sys.modules["torch"].bfloat16:
             value = value.float()
         value = value.numpy()
-    elif _is_nibabel(value):
+    elif is_nibabel(value):
         value = value.dataobj
     array = np.asarray(value)
     if array.dtype.kind not in "biufc":
@@ -53,7 +54,7 @@ def like(original: Any, array: Array) -> Any:  # noqa: ANN401
     if is_tensor(original):
         tensor = sys.modules["torch"].from_numpy(array).to(original.device)
         return tensor.contiguous() if original.is_contiguous() else tensor
-    if _is_nibabel(original):
+    if is_nibabel(original):
         header = original.header.copy()
         header.set_data_dtype(array.dtype)
         return type(original)(array, original.affine, header)
@@ -62,11 +63,17 @@ def like(original: Any, array: Array) -> Any:  # noqa: ANN401
 
 def spacing_of(image: Any, axes: Sequence[int]) -> list[float]:  # noqa: ANN401
     """A nibabel image's voxel size in millimetres along the axes; zero where unknown."""
-    if not _is_nibabel(image):
+    if not is_nibabel(image):
         return []
     unit = int(image.header["xyzt_units"]) & 7 if hasattr(image.header, "get_xyzt_units") else 0
     zooms = [abs(float(zoom)) * {1: 1e3, 3: 1e-3}.get(unit, 1) for zoom in image.header.get_zooms()]
     return [zooms[axis] if np.isfinite(zooms[axis]) else 0.0 for axis in axes]
+
+
+def scaling_of(image: object) -> tuple[float, float]:
+    """The slope and intercept with which a nibabel image's file stores its values."""
+    proxy = getattr(image, "dataobj", None)
+    return float(getattr(proxy, "slope", 1)), float(getattr(proxy, "inter", 0))
 
 
 def voxel_type(array: Array) -> int:
@@ -122,6 +129,16 @@ class Layout:
             f"the {what} has the shape {array.shape}, but the image has {self.shape}; "
             f"give one of {volume}"
         )
+
+    def per_volume_to_wire(self, array: Array) -> Array | None:
+        """If the array has one value for each volume and is no map, those in the wire's order."""
+        space = tuple(self.shape[axis] for axis in sorted(self.axes))
+        padded = tuple(1 if axis in self.axes else n for axis, n in enumerate(self.shape))
+        counts, given = (tuple(n for n in shape if n != 1) for shape in (padded, array.shape))
+        shaped = array.shape == padded or (given == counts and array.ndim < len(self.shape))
+        if not shaped or array.shape in (space, self.shape):
+            return None
+        return self.to_wire(array.reshape(padded)).ravel()
 
     def from_wire(self, flat: Array, channels: int) -> Array:
         """A view with the image's axes. Channels that the image lacks become a last axis."""

@@ -16,8 +16,9 @@ import numpy as np
 from google.protobuf import wrappers_pb2
 from numpy.typing import NDArray
 
-from stillvox import _wire
-from stillvox._job import Attempt, Job
+from stillvox import _arrays, _grids, _wire
+from stillvox._job import Attempt, Job, layout_of, refuse_phase
+from stillvox._phase import PhasePair
 from stillvox._retry import RetryState
 from stillvox._types import ImageT, JobOptions, ModelInfo, Result, Retry, StillvoxError, Tls
 
@@ -137,6 +138,30 @@ class Client:
         """
         return next(iter(self.run(image, (), **options).maps.values()))
 
+    def denoise_with_phase(
+        self,
+        magnitude: ImageT,
+        phase: ImageT,
+        *,
+        phase_range: tuple[float, float] | None = None,
+        **options: Unpack[JobOptions],
+    ) -> tuple[ImageT, ImageT]:
+        """Denoises the two as one complex image, and returns both, the phase in its own units.
+
+        `phase_range` is one turn in those units, such as (-4096, 4096). Without it they are found
+        from the phase's range and wraps, with a warning or a ValueError where that is ambiguous.
+        """
+        array, stored = _arrays.to_array(magnitude, "magnitude"), _arrays.to_array(phase, "phase")
+        layout = layout_of(magnitude, array, options)
+        refuse_phase(array, layout, options)
+        order = _grids.find_reorientation(phase, magnitude, "phase")
+        pair = PhasePair(array, order.apply(stored, array.ndim), phase, layout, phase_range)
+        # A nibabel image keeps its geometry, by which masks and maps are oriented.
+        image = _arrays.like(magnitude, pair.image) if _arrays.is_nibabel(magnitude) else pair.image
+        result = self.run(image, ["denoised"], **options).maps["denoised"]
+        size, angle = pair.split(_arrays.to_array(result, "result"))
+        return _arrays.like(magnitude, size), _arrays.like(phase, order.undo(angle, stored.shape))
+
     @overload
     def run(
         self,
@@ -194,6 +219,9 @@ class Client:
                 model.input_channels,
                 tuple(model.outputs),
                 model.estimates_sigma,
+                model.supports_coils,
+                model.supports_g_factor,
+                model.supports_sigma_scale,
             )
             for model in _wire.message_class("ListModelsResponse").FromString(reply).models
         ]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import numbers
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,19 +12,22 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from stillvox import _arrays, _wire
+from stillvox import _arrays, _grids, _phase, _wire
 from stillvox._arrays import VOXEL_TYPES, Array
 from stillvox._types import JobOptions, Progress, Result, StillvoxError
 
 _Request = _wire.message_class("DenoiseRequest")
 _Response = _wire.message_class("DenoiseResponse")
 
-_IMAGE, _SIGMA_MAP, _MASK = 1, 2, 3
+_IMAGE, _SIGMA_MAP, _MASK, _G_FACTOR = 1, 2, 3, 4
 _CHECKSUM_FIELDS = {
     _IMAGE: "image_checksum",
     _SIGMA_MAP: "sigma_map_checksum",
     _MASK: "mask_checksum",
+    _G_FACTOR: "g_factor_checksum",
 }
+# The header's fields that the server must confirm, each with its number in the protocol's Control.
+_CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4}
 _NOISE_MODELS = {"auto": 0, "gaussian": 1, "rician": 2}
 _PRIORITIES = {"low": 1, "normal": 2, "urgent": 3}
 
@@ -40,6 +44,31 @@ def _xyz(name: str, values: Sequence[float]) -> dict[str, float]:
     return dict(zip("xyz", values, strict=False))
 
 
+def _coils(coils: int | None) -> int | None:
+    if coils is not None and not (isinstance(coils, numbers.Integral) and 1 <= coils <= 128):
+        raise ValueError(f"coils is {coils!r}; it must be a whole number from 1 to 128")
+    return coils
+
+
+def layout_of(image: object, array: Array, options: JobOptions) -> _arrays.Layout:
+    """The meaning of the axes of `image`, whose voxels are `array`."""
+    if _arrays.is_tensor(image) and array.ndim > 3 and options.get("axes") is None:
+        raise ValueError(
+            f"the tensor has the shape {array.shape}; say which axes are x, y and z, "
+            "for example axes=(-1, -2, -3) for [N, C, D, H, W]"
+        )
+    return _arrays.Layout(array.shape, options.get("axes"), options.get("channel_axis"))
+
+
+def refuse_phase(array: Array, layout: _arrays.Layout, options: JobOptions) -> None:
+    """Denoising a phase as if it were a magnitude would smear its wraps."""
+    if not options.get("not_phase") and (sign := _phase.phase_sign(layout.to_wire(array))):
+        raise ValueError(
+            f"the image looks like a phase, by its {sign}, and denoising it alone would damage it; "
+            "use denoise_with_phase(magnitude, phase), or not_phase=True if it is no phase"
+        )
+
+
 class Job:
     """A header and the arrays that follow it, checked as far as only the client can."""
 
@@ -51,12 +80,8 @@ class Job:
             )
         self.image = image
         array = _arrays.to_array(image, "image")
-        if _arrays.is_tensor(image) and array.ndim > 3 and options.get("axes") is None:
-            raise ValueError(
-                f"the tensor has the shape {array.shape}; say which axes are x, y and z, "
-                "for example axes=(-1, -2, -3) for [N, C, D, H, W]"
-            )
-        self.layout = _arrays.Layout(array.shape, options.get("axes"), options.get("channel_axis"))
+        self.layout = layout_of(image, array, options)
+        refuse_phase(array, self.layout, options)
         spacing = options.get("spacing")
         if spacing is None:
             spacing = _arrays.spacing_of(image, self.layout.axes)
@@ -68,39 +93,65 @@ class Job:
             "priority": _choose("priority", options.get("priority", "normal"), _PRIORITIES),
             "tile_offset": _xyz("tile_offset", options.get("tile_offset", ())),
             "outputs": [{"name": name} for name in outputs],
+            "coils": _coils(options.get("coils")),
         }
         for name in ("model", "model_version", "strength", "intensity_scale", "raw", "request_id"):
             header[name] = options.get(name)
+        if options.get("sigma_scale") != 1:
+            header["sigma_scale"] = options.get("sigma_scale")
 
         # The image goes last, so that the server can start on its first slices.
         self.inputs: list[tuple[int, Array, np.dtype[Any]]] = []
         self._add_mask(options.get("mask"), header)
         self._add_sigma(options.get("sigma"), header)
+        self._add_g_factor(options.get("g_factor"), header)
         self.inputs.append((_IMAGE, self.layout.to_wire(array), VOXEL_TYPES[header["voxel_type"]]))
         self.header: bytes = _Request(header=header).SerializeToString()
         self.outputs = outputs
+        self.controls = [name for name in _CONTROLS if header.get(name) is not None]
 
     def _add_mask(self, mask: object, header: dict[str, Any]) -> None:
         if isinstance(mask, str):
             header["mask_mode"] = _choose("mask", mask, {"auto": 2})
         elif mask is not None:
             header["mask_mode"] = 1
-            values = _arrays.to_array(mask, "mask")
+            values = _grids.oriented_array(mask, self.image, "mask")
             values = self.layout.companion_to_wire(values, "mask", per_volume=False)
             self.inputs.append((_MASK, (values != 0) & (values == values), np.dtype(bool)))
 
     def _add_sigma(self, sigma: object, header: dict[str, Any]) -> None:
         if sigma is None:
             return
-        values = _arrays.to_array(sigma, "sigma")
+        values = _grids.oriented_array(sigma, self.image, "sigma")
         if values.dtype.kind == "c":
             raise ValueError("sigma is complex; give the real level of each component")
         if values.ndim == 0:
             header["sigma"] = float(values)
+        elif (each := self.layout.per_volume_to_wire(values)) is not None:
+            header["volume_sigmas"] = {"values": each.astype(float).tolist()}
+        elif values.ndim == 1 and len(self.layout.axes) > 1:
+            raise ValueError(
+                f"there are {len(values)} sigmas, but the image has the shape {self.layout.shape}; "
+                "give one for each volume, shaped like the axes that are not space"
+            )
+        else:
+            header["sigma_map"] = self._add_map(_SIGMA_MAP, values, "sigma map")
+
+    def _add_g_factor(self, g_factor: object, header: dict[str, Any]) -> None:
+        if g_factor is None:
             return
-        values = self.layout.companion_to_wire(values, "sigma map", per_volume=True)
-        header["sigma_map"] = {"per_volume": math.prod(values.shape[:-3]) > 1}
-        self.inputs.append((_SIGMA_MAP, values, np.dtype("<f4")))
+        if "sigma_map" in header:
+            raise ValueError("give a sigma map or a g-factor, not both")
+        values = _grids.oriented_array(g_factor, self.image, "g-factor")
+        if values.dtype.kind == "c":
+            raise ValueError("the g-factor is complex; give a real one")
+        header["g_factor"] = self._add_map(_G_FACTOR, values, "g-factor")
+
+    def _add_map(self, kind: int, values: Array, what: str) -> dict[str, bool]:
+        """Returns the header's field that announces it."""
+        values = self.layout.companion_to_wire(values, what, per_volume=True)
+        self.inputs.append((kind, values, np.dtype("<f4")))
+        return {"per_volume": math.prod(values.shape[:-3]) > 1}
 
 
 def _broken(what: str) -> StillvoxError:
@@ -208,6 +259,12 @@ class Attempt:
         if self.request_id is not None or not names or names != (list(self._job.outputs) or names):
             raise _broken(f"it announced the outputs {names}")
         self.request_id = accepted.request_id
+        for name in self._job.controls:
+            if _CONTROLS[name] not in accepted.controls:
+                raise StillvoxError(
+                    "UNIMPLEMENTED",
+                    f"this server is too old for {name} and would ignore it; upgrade the server",
+                )
         self._downloads = [_Download(info, self._job.layout) for info in accepted.outputs]
         self._progress.tiles = accepted.tiles
         self._progress.bytes_to_receive = sum(len(output.rest) for output in self._downloads)

@@ -74,8 +74,19 @@ class JobOptions(TypedDict, total=False):
     """The keyword arguments of `Client.denoise` and `Client.run`."""
 
     sigma: object
-    """The noise's standard deviation in each real component, in the image's units: a number, or a
-    map with the shape of the image or of one volume. By default the server estimates it."""
+    """The noise's standard deviation in each real component, in the image's units: a number, a
+    sequence with one for each volume, or a map with the shape of the image or of one volume. By
+    default the server estimates it."""
+    sigma_scale: float
+    """Multiplies the given or estimated sigma: from 0.01 to 100."""
+    g_factor: object
+    """How the noise's level varies in space, shaped like a map of sigma. The level is this times
+    the given sigma, or times a factor that the server estimates."""
+    coils: int | None
+    """The image is the root sum of squares of this many coils' images, from 1 to 128. Sigma is then
+    that of each coil's real part."""
+    not_phase: bool
+    """Denoises an image even if it looks like a phase."""
     noise: Literal["auto", "gaussian", "rician"]
     """"auto" is Rician unless the image is complex or has a negative voxel."""
     mask: object
@@ -135,3 +146,7 @@ class ModelInfo:
     input_channels: int
     outputs: tuple[str, ...]
     estimates_sigma: bool
+    supports_coils: bool = False
+    supports_g_factor: bool = False
+    supports_sigma_scale: bool = False
+    """Of an estimated sigma; a given one can always be scaled."""

@@ -1,0 +1,86 @@
+#include "client/cli/outputs.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "client/cli/report.h"
+#include "client/library/errors.h"
+
+namespace stillvox::client {
+namespace {
+
+// The input's header, adapted to a map that may have other channels or units.
+ImageInfo InfoFor(const Output& output, const Job& job, ImageInfo info) {
+  if (info.nifti && output.name != "denoised") info.nifti->ForgetMeaning();
+  if (const Shape& shape = output.shape; shape != job.image.shape) {
+    info.extents = {shape.x, shape.y, shape.z};
+    for (const uint64_t extent : {shape.channels, shape.frames}) {
+      if (extent > 1) info.extents.push_back(extent);
+    }
+  }
+  return info;
+}
+
+void Replace(Output& output, std::vector<float> values) {
+  const auto storage = std::make_shared<const std::vector<float>>(std::move(values));
+  output = {View(*storage, output.shape), output.name, storage};
+}
+
+// Writes the phase under its own file's header, and leaves the magnitude's maps in `result`.
+absl::Status SplitOffPhase(const Task& task, const PhaseInput& input, const Encoding& encoding,
+                           Result& result, OutputFiles& files) {
+  Output& denoised = result.outputs[0];
+  const auto voxels = denoised.As<std::complex<float>>();
+  if (voxels.size() != input.pair.voxels().size()) {
+    return Invalid("--phase needs a model that returns its input denoised");
+  }
+  Polar polar = input.pair.Split(voxels);
+  const Reorientation back = input.reorientation.Inverse();
+  const std::vector<float> phase = back.Apply(std::move(polar.phase), denoised.shape);
+  ABSL_RETURN_IF_ERROR(WriteImage(task.phase_out.files, input.info,
+                                  View(phase, back.Apply(denoised.shape)), encoding, files));
+  for (Output& output : result.outputs) {
+    if (output.name != "residual") continue;
+    std::vector<float> residual(voxels.size());
+    std::ranges::transform(input.pair.input().magnitude, polar.magnitude, residual.begin(),
+                           std::minus<>());
+    Replace(output, std::move(residual));
+  }
+  Replace(denoised, std::move(polar.magnitude));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, const Task& task,
+                                                const Inputs& inputs) {
+  const Image& image = inputs.image;
+  // Another integer type than its own would round a phase in radians to seven values.
+  const Encoding own_phase = inputs.phase ? inputs.phase->info.encoding : Encoding();
+  if (!type) return OutputEncodings{image.info.encoding, own_phase};
+  if (type == Scalar::kFloat32 || type == Scalar::kFloat64) {
+    return OutputEncodings{{*type, image.info.encoding.complex}, {*type}};
+  }
+  if (image.voxels.type == VoxelType::kComplex64 || task.outputs[0].files.format == Format::kBart) {
+    return Invalid(task.outputs[0].path, " is complex, so its --type cannot be an integer");
+  }
+  return OutputEncodings{{*type}, own_phase};
+}
+
+absl::Status WriteOutputs(const Task& task, const Inputs& inputs, const OutputEncodings& encodings,
+                          const Job& job, Result result, OutputFiles& files) {
+  if (inputs.phase) {
+    ABSL_RETURN_IF_ERROR(SplitOffPhase(task, *inputs.phase, encodings.phase, result, files));
+  }
+  for (const MapFile& map : task.outputs) {
+    const bool main = map.name.empty();
+    const Output& output = main ? result.outputs[0] : *result.Find(map.name);
+    ABSL_RETURN_IF_ERROR(WriteImage(map.files, InfoFor(output, job, inputs.image.info), output,
+                                    main ? encodings.image : Encoding(), files));
+  }
+  if (task.report.empty()) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(std::string png, DrawReport(inputs.image, result));
+  return files.Add(task.report, Concatenate(std::move(png)));
+}
+
+}  // namespace stillvox::client

@@ -1,0 +1,32 @@
+#ifndef STILLVOX_CLIENT_MRD_PARCEL_H_
+#define STILLVOX_CLIENT_MRD_PARCEL_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/mrd/message.h"
+#include "client/mrd/parameters.h"
+
+namespace stillvox::client::mrd {
+
+// Messages that go back together.
+struct Parcel {
+  std::vector<std::string> messages;
+  // If true, they are the images of one volume, in the order they came, and are to be denoised.
+  bool is_volume = false;
+  Parameters parameters;
+  // The g-factor image of each of a volume's images, or none.
+  std::vector<std::shared_ptr<const std::string>> g_factors;
+};
+
+// The most memory that a message takes on its way through the gateway.
+uint64_t MemoryFor(const MessageStart& start);
+uint64_t MemoryFor(std::string_view message);
+uint64_t MemoryFor(const Parcel& parcel);
+
+}  // namespace stillvox::client::mrd
+
+#endif  // STILLVOX_CLIENT_MRD_PARCEL_H_
