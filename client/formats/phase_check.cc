@@ -48,7 +48,7 @@ double Wrap(double turns) { return turns - std::rint(turns); }
 // Takes the range for one turn, and looks at jumps of over half of it whose sides have a steady
 // slope. In a phase the jump continues that slope. At an edge in anatomy it does not, and in
 // uniform noise, such as the air of an MP2RAGE UNI image, it does so only by chance.
-bool HasWraps(std::span<const float> sample, const Extremes& range) {
+bool HasWraps(std::span<const float> sample, const Extremes& range, double roughest) {
   double wraps = 0;
   double chance = 0;
   double errors = 0;
@@ -62,29 +62,33 @@ bool HasWraps(std::span<const float> sample, const Extremes& range) {
       continue;
     }
     std::array<double, kRun - 1> steps = {};
+    int jumps = 0;
     for (size_t i = 0; i < steps.size(); ++i) {
-      steps[i] = Wrap((double{run[i + 1]} - run[i]) / range.span());
+      const double step = (double{run[i + 1]} - run[i]) / range.span();
+      jumps += std::abs(step) > 0.5 ? 1 : 0;
+      steps[i] = Wrap(step);
     }
     const auto [first, before, across, after, last] = steps;
     const double bend = Wrap(after - before);
     const double slope = Wrap(before + bend / 2);
     const double roughness =
         std::max({std::abs(bend), std::abs(Wrap(before - first)), std::abs(Wrap(last - after))});
-    if (roughness >= 0.12 || std::abs(slope) >= 0.35 || before == 0 || after == 0) continue;
+    if (roughness >= roughest || std::abs(slope) >= 0.35 || before == 0 || after == 0) continue;
     const double error = std::abs(Wrap(across - slope));
     const bool clipped = std::ranges::count(run.subspan(1, 4), range.highest) > 0;
     if (clipped || error > 0.3) {
       // Noise errs by over 0.3 of a turn twice as often as by under 0.1.
       chance += 0.5;
-    } else if (error < 0.1) {
-      ++wraps;
+    } else if (error < 0.15) {
+      wraps += error < 0.1 ? 1 : 0;
       errors += error;
-      allowance += 1.7 * std::abs(bend) + 0.5 * std::abs(slope);
+      // Where noise alone carries a phase back and forth over the wrap, its larger steps do that.
+      allowance += (jumps > 1 ? 2 : 1) * std::abs(bend) + 0.5 * std::abs(slope);
     }
   }
   // Six standard deviations above chance. The edge of a flat phantom also spans nearly the whole
   // range, but falls short of it by several times the noise, which the allowance measures.
-  return wraps >= std::max({12.0, 1.5 * chance, chance + 6 * std::sqrt(1.5 * chance)}) &&
+  return wraps >= std::max({8.0, 1.5 * chance, chance + 6 * std::sqrt(1.5 * chance)}) &&
          errors <= allowance;
 }
 
@@ -111,7 +115,8 @@ PhaseSign FindPhaseSign(const ArrayView& image) {
   if (image.type == VoxelType::kComplex64) return PhaseSign::kNone;
   const std::vector<float> sample = SampleLines(image);
   const Extremes range = Extremes::Of(sample);
-  if (HasWraps(sample, range)) return PhaseSign::kWraps;
+  // The stricter limit finds a few clean wraps beside much noisy air, and the other noisy wraps.
+  if (HasWraps(sample, range, 0.04) || HasWraps(sample, range, 0.12)) return PhaseSign::kWraps;
   return FillsAPhasesRange(sample, range) ? PhaseSign::kRange : PhaseSign::kNone;
 }
 

@@ -3,7 +3,8 @@
 import numpy as np
 
 X, Y, Z = np.indices((40, 36, 24))
-HEAD = np.sqrt((X - 20) ** 2 + (Y - 18) ** 2 + 2 * (Z - 12) ** 2) < 16
+RADIUS = np.sqrt((X - 20) ** 2 + (Y - 18) ** 2 + 2 * (Z - 12) ** 2)
+HEAD = RADIUS < 16
 FIELD = X / 2.5 + ((Y - 15) / 9) ** 2 - Z / 7
 
 
@@ -34,6 +35,7 @@ def phases():
         "flat at the wrap": np.angle(acquire(np.pi, tissue=1)),
         "masked at the bottom": np.where(HEAD, usual, -np.pi),
         "masked at zero": usual * HEAD,
+        "one small wrap": np.angle(acquire(4.5 * np.exp(-(RADIUS**2) / 60), 0.03)),
         "one slice": usual[:, :, 12],
         "series": np.stack([np.angle(acquire(FIELD * i, seed=i)) for i in range(4)], -1),
     }
@@ -48,20 +50,31 @@ def phases():
     }
 
 
-def look_alikes():
+def mp2rage(kept=1.0, seed=2):
+    """From -0.5 to 0.5, of that share of k-space along each axis."""
     angle = np.arcsin(np.clip(np.sin(FIELD) * 1.2, -0.98, 0.98)) / 2
-    first, second = (acquire(0, 0.03, HEAD * f(angle), s) for f, s in ((np.sin, 2), (np.cos, 4)))
-    uni = (first.conj() * second).real / (abs(first) ** 2 + abs(second) ** 2)
+    window = np.abs(np.meshgrid(*map(np.fft.fftfreq, HEAD.shape), indexing="ij")).max(0) <= kept / 2
+    first, second = (
+        np.fft.ifftn(window * np.fft.fftn(acquire(0, 0.03, HEAD * f(angle), s)))
+        for f, s in ((np.sin, seed), (np.cos, seed + 2))
+    )
+    return (first.conj() * second).real / (abs(first) ** 2 + abs(second) ** 2)
+
+
+def look_alikes():
+    uni = mp2rage()
     uniform = np.random.default_rng(1).random(HEAD.shape)
     return {
         "UNI": np.rint((uni + 0.5) * 4095).astype("i2"),
         "signed UNI": uni,
+        "zero-filled UNI": mp2rage(0.5),
         "uniform noise": uniform * 4095,
         "mask": HEAD.astype("u1"),
         "labels": (X // 4 + Y // 5) % 7 * 1.0,
         "phantom": abs(acquire(0, 0.01)),
         "quiet phantom": HEAD + 1e-4 * gaussian(1),
         "phantom with uniform noise": HEAD + 0.02 * uniform,
+        "phantom with much uniform noise": HEAD + 0.2 * uniform,
         "clipped phantom": np.clip(HEAD + 0.02 * gaussian(1), 0, 1),
         "saturated": np.minimum(abs(acquire(0)) * 4300, 4095),
         "real part": acquire(FIELD).real,

@@ -80,15 +80,20 @@ def _has_wraps(samples: list[Array], lowest: float, highest: float) -> bool:
     bend = _wrap(after - before)
     slope = _wrap(before + bend / 2)
     error = np.abs(_wrap(across - slope))
-    steady = np.abs([bend, _wrap(before - first), _wrap(last - after)]).max(0) < 0.12
-    steady &= (np.abs(slope) < 0.35) & (before != 0) & (after != 0)
+    roughness = np.abs([bend, _wrap(before - first), _wrap(last - after)]).max(0)
+    sloped = (np.abs(slope) < 0.35) & (before != 0) & (after != 0)
     clipped = (runs[:, 1:5] == highest).any(1)
-    wraps = steady & ~clipped & (error < 0.1)
-    count, chance = wraps.sum(), (steady & (clipped | (error > 0.3))).sum() / 2
-    return bool(
-        count >= max(12, 1.5 * chance, chance + 6 * math.sqrt(1.5 * chance))
-        and error[wraps].sum() <= (1.7 * np.abs(bend) + 0.5 * np.abs(slope))[wraps].sum()
-    )
+    dithered = (np.abs(np.diff(runs)) > (highest - lowest) / 2).sum(1) > 1
+    allowance = np.where(dithered, 2, 1) * np.abs(bend) + 0.5 * np.abs(slope)
+    for roughest in 0.04, 0.12:
+        steady = sloped & (roughness < roughest)
+        wraps = steady & ~clipped & (error < 0.1)
+        chance = (steady & (clipped | (error > 0.3))).sum() / 2
+        enough = max(8, 1.5 * chance, chance + 6 * math.sqrt(1.5 * chance))
+        near = steady & ~clipped & (error < 0.15)
+        if wraps.sum() >= enough and error[near].sum() <= allowance[near].sum():
+            return True
+    return False
 
 
 def phase_sign(image: Array) -> str | None:
