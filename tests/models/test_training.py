@@ -14,15 +14,18 @@ import torch
 from safetensors import safe_open
 
 from stillvox_models import narrow_convolution
+from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.layers import Convolution, half_precision
-from stillvox_models.training.anatomy import Anatomy
+from stillvox_models.training.anatomy import Anatomy, Scan
+from stillvox_models.training.examples import Batch, draw_batch
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.losses import denoising_loss
-from stillvox_models.training.noise import Batch, draw_batch
+from stillvox_models.training.objectives import objective_of
 from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
 from stillvox_models.training.step import STEPS_A_ROUND, Layout, Stepper
+from stillvox_models.training.warm_start import take_weights
 
 
 def write_scan(folder, shape=(20, 22, 24)):
@@ -37,10 +40,24 @@ def make_bank(folder, side, device):
     return Bank(Anatomy(folder, side, torch.device(device)), 8)
 
 
-def narrow_manifest(root):
-    manifest = json.loads((root / "models/default/manifest.json").read_text())
-    manifest["unet"]["levels"] = [{"channels": 16, "blocks": 1, "heads": h} for h in (0, 0, 2)]
-    return manifest
+def make_flat_bank(folder, side, device):
+    bank = make_bank(folder, side, device)
+    bank.cubes.fill_(0.4)
+    bank.own_noise.fill_(1e-3)
+    return bank
+
+
+def narrow_manifest(model_class):
+    def unet(*heads):
+        levels = [{"channels": 16, "blocks": 1, "heads": count} for count in heads]
+        return {"levels": levels, "groups": 8, "embedding": 16, "window": 5}
+
+    manifest = {"format_version": 1, "name": "narrow", "version": 1, "unet": unet(0, 0, 2)}
+    if model_class is Denoiser:
+        estimator = {"filters": 16, "channels": 32, "smoothing": 7}
+        return manifest | {"architecture": "residual_unet", "sigma_estimator": estimator}
+    estimator = {"unet": unet(0, 0), "smoothing": 5}
+    return manifest | {"architecture": "adaptive_unet", "noise_estimator": estimator}
 
 
 def test_a_patch_is_a_flipped_and_transposed_box_of_a_cube(tmp_path, device):
@@ -57,14 +74,25 @@ def test_a_patch_is_a_flipped_and_transposed_box_of_a_cube(tmp_path, device):
     assert len(seen) > 16
 
 
-def test_a_cleaned_cube_is_nearer_to_the_anatomy(root, tmp_path, device):
-    anatomy = make_bank(tmp_path, 16, device).anatomy
-    anatomy.draw = lambda: (0.5 + 0.02 * torch.randn(16, 16, 16, device=device), 0.02)
-    bank = Bank(anatomy, 16, Denoiser.load(root / "models/default").to(device))
-    errors = (bank.cubes - 0.5).square().mean((1, 2, 3)).sqrt()
-    cleaned = bank.own_noise < 0.015
-    assert cleaned.any() and not cleaned.all()
-    assert (errors[cleaned] < bank.own_noise[cleaned]).all() and (errors[~cleaned] > 0.019).all()
+def test_only_a_noisy_scan_gets_a_cleaned_copy_and_the_two_share_its_weight():
+    def cleaner(image, coils, sigma=None):
+        return torch.full_like(image, 0.5), torch.full_like(image, 0.01) if sigma is None else sigma
+
+    voxels = 0.5 + 0.02 * torch.randn(9, 10, 11)
+    assert len(Scan.of(voxels, noise=0.001).with_cleaned_copy(cleaner)) == 1
+    scan = Scan.of(voxels, noise=0.02)
+    raw, cleaned = scan.with_cleaned_copy(cleaner)
+    assert raw.voxels is scan.voxels and raw.own_noise == pytest.approx(0.02)
+    assert cleaned.voxels.shape == raw.voxels.shape and (cleaned.voxels == 0.5).all()
+    assert cleaned.own_noise < 0.01 and raw.weight + cleaned.weight == scan.weight
+
+
+def test_a_folder_s_notes_give_a_scan_its_noise_and_weight(tmp_path):
+    write_scan(tmp_path)
+    plain = Anatomy(tmp_path, 8, torch.device("cpu")).scans[0]
+    (tmp_path / "training.json").write_text('{"scan.nii": {"noise": 0.003, "weight": 2}}')
+    noted = Anatomy(tmp_path, 8, torch.device("cpu")).scans[0]
+    assert (noted.own_noise, noted.weight) == (0.003, 2 * plain.weight)
 
 
 @pytest.mark.parametrize("kernel", ["slice", "fourier"])
@@ -82,33 +110,47 @@ def test_a_scan_of_any_shape_gives_finite_cubes(tmp_path, shape):
     random.seed(0)
     anatomy = Anatomy(tmp_path, 8, torch.device("cpu"))
     for _ in range(100):
-        cube, own_noise = anatomy.draw()
+        cube, own_noise, _ = anatomy.draw()
         assert cube.shape == (8, 8, 8) and cube.isfinite().all() and 0 <= own_noise < 1
 
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("shape", [(16, 16, 16), (4, 32, 32), (32, 4, 32), (32, 32, 4)])
 def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path, device, shape, masked):
-    bank = make_bank(tmp_path, 32, device)
+    bank = make_flat_bank(tmp_path, 32, device)
     batch = draw_batch(bank, Dice(64, shape, bank.device), masked)
     assert batch.noisy.isfinite().all() and not batch.noisy[batch.live == 0].any()
     if masked:
         assert not batch.bricks.all() and not batch.live[:, 0][~batch.bricks].any()
     units = (batch.noisy - batch.clean) / batch.sigma
-    gaussian = (batch.live > 0) & (batch.rician == 0)
+    gaussian = batch.foreground & (batch.clean.abs() > 0.2) & (batch.coils == 0)
     deviations = [u[g].std() for u, g in zip(units, gaussian, strict=True) if g.sum() > 1000]
     assert len(deviations) > 10
-    assert all(abs(deviation - 1) < 0.15 for deviation in deviations)
+    assert all(abs(deviation - 1) < 0.2 for deviation in deviations)
+    assert torch.stack(deviations).mean() == pytest.approx(1, abs=0.04)
+
+
+def test_an_example_s_noise_has_the_autocorrelation_it_claims(tmp_path, device):
+    bank = make_flat_bank(tmp_path, 32, device)
+    batch = draw_batch(bank, Dice(32, (32, 32, 32), bank.device), is_complex=True)
+    whole = batch.foreground.flatten(1).float().mean(1) > 0.75
+    bright = whole & (batch.sigma.flatten(1).amax(1) < 0.05)
+    units = ((batch.noisy.abs() - batch.clean.abs()) / batch.sigma)[bright]
+    claimed = batch.autocorrelation[bright].view(-1, 3, 3)[..., 0]
+    assert claimed.max() > 0.5
+    for axis in range(3):
+        product = (units * units.roll(1, axis + 2)).flatten(1).mean(1)
+        measured = product / units.square().flatten(1).mean(1)
+        torch.testing.assert_close(measured, claimed[:, axis], atol=0.1, rtol=0)
 
 
 def test_signed_examples_are_gaussian_and_keep_their_anatomy(tmp_path, device):
-    bank = make_bank(tmp_path, 16, device)
-    bank.cubes.fill_(0.5)
+    bank = make_flat_bank(tmp_path, 16, device)
     batch = draw_batch(bank, Dice(512, (16, 16, 16), bank.device), masked=False)
     share = (batch.clean < 0).sum((1, 2, 3, 4)) / batch.live.sum((1, 2, 3, 4))
     assert (share == 1).sum() > 5 and ((share > 0.1) & (share < 0.9)).sum() > 1
-    assert not batch.rician.flatten()[share > 0].any()
-    assert batch.foreground[batch.clean < 0].float().mean() > 0.99
+    assert not batch.coils.flatten()[share > 0].any()
+    assert batch.foreground[batch.clean < 0].float().mean() > 0.95
 
 
 def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
@@ -118,7 +160,7 @@ def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
     # The first two are equally wrong: at random, and by an offset.
     miss = 0.02 * torch.stack([torch.randn_like(ones[0]), ones[0], 0 * ones[0]])
     noisy = live + miss + 0.1 * torch.randn_like(ones) * live
-    batch = Batch(live, noisy, live, live > 0, flags, 0.1 * ones, 0 * ones, flags > 0, None)
+    batch = Batch(live, noisy, live, live > 0, live < 0, flags, 0.1 * ones, *[None] * 5)
     denoised = (live + miss).requires_grad_()
     denoising_loss(denoised, batch).backward()
     scattered, biased, empty = denoised.grad.flatten(1).norm(dim=1)
@@ -176,12 +218,14 @@ def test_an_optimizer_takes_the_steps_of_pytorch_s(device, kind, tolerance):
         assert (a - b).norm() < tolerance * (b - first).norm()
 
 
-def test_repeated_rounds_draw_new_patches_and_follow_the_rate(root, tmp_path, device):
+@pytest.mark.parametrize("model_class", [Denoiser, AdaptiveDenoiser])
+def test_repeated_rounds_draw_new_patches_and_follow_the_rate(tmp_path, device, model_class):
     bank = make_bank(tmp_path, 16, device)
-    stepper = Stepper(Denoiser(narrow_manifest(root)).to(device), bank)
-    layouts = [Layout(4, (8, 8, 8)), Layout(2, (4, 16, 16), masked=True)]
+    objective = objective_of(model_class(narrow_manifest(model_class)).to(device))
+    stepper = Stepper(objective, bank)
+    layouts = [Layout(4, (8, 8, 8), False, objective.takes_complex), Layout(2, (4, 16, 16), True)]
     losses = set()
-    for layout, rate in zip(layouts * 3, [1e-3, 1e-3, 0, 0, 0, 1e-3], strict=True):
+    for layout, rate in zip(layouts * 3, [0.5, 0.5, 0, 0, 0, 0.5], strict=True):
         before = [weight.detach().clone() for weight in stepper.model.unet.parameters()]
         stepper.loss_sums.zero_()
         stepper.round(layout, rate)
@@ -192,9 +236,9 @@ def test_repeated_rounds_draw_new_patches_and_follow_the_rate(root, tmp_path, de
     assert len(losses) == 6
 
 
-def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(root, device):
+def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(device):
     torch.manual_seed(0)
-    model = Denoiser(json.loads((root / "models/default/manifest.json").read_text())).to(device)
+    model = Denoiser(narrow_manifest(Denoiser)).to(device)
     bricks = torch.zeros(1, 24, 16, 24, dtype=torch.bool, device=device)
     box = (..., slice(8, 24), slice(0, 8), slice(8, 16))
     bricks[box] = True
@@ -209,10 +253,19 @@ def test_a_brick_mask_is_the_same_as_cutting_the_rest_away(root, device):
     assert (unmasked - alone).abs().max() > 1e-3
 
 
-def test_training_writes_a_model_and_resumes(root, tmp_path):
+def test_a_warm_start_from_the_older_architecture_ignores_the_new_conditions():
+    torch.manual_seed(0)
+    old, new = (kind(narrow_manifest(kind)) for kind in (Denoiser, AdaptiveDenoiser))
+    take_weights(new, old.state_dict())
+    features, conditions = torch.randn(1, 4, 8, 8, 8), torch.randn(1, new.unet.embed.in_features)
+    shared = conditions[:, :3] * torch.tensor([1, 1, 0])
+    torch.testing.assert_close(new.unet(features, conditions), old.unet(features, shared))
+
+
+def test_training_writes_a_model_and_resumes(tmp_path):
     write_scan(tmp_path)
     out, narrow = tmp_path / "model", tmp_path / "narrow.json"
-    narrow.write_text(json.dumps(narrow_manifest(root)))
+    narrow.write_text(json.dumps(narrow_manifest(AdaptiveDenoiser)))
 
     def train(seconds):
         flags = "--seconds", str(seconds), "--patch", "8", "--manifest", narrow
@@ -220,7 +273,7 @@ def test_training_writes_a_model_and_resumes(root, tmp_path):
             [sys.executable, "-m", "stillvox_models.train", tmp_path, out, *flags], check=True
         )
         with safe_open(out / "weights.safetensors", "pt") as file:
-            return int(file.metadata()["steps"]), Denoiser.load(out)
+            return int(file.metadata()["steps"]), AdaptiveDenoiser.load(out)
 
     steps, before = train(1e-6)
     assert steps == STEPS_A_ROUND
@@ -234,10 +287,10 @@ def test_training_writes_a_model_and_resumes(root, tmp_path):
     assert train(5)[0] == 7
 
 
-def test_an_interrupted_run_saves_what_it_has_learnt(root, tmp_path):
+def test_an_interrupted_run_saves_what_it_has_learnt(tmp_path):
     write_scan(tmp_path)
     out, narrow = tmp_path / "model", tmp_path / "narrow.json"
-    narrow.write_text(json.dumps(narrow_manifest(root)))
+    narrow.write_text(json.dumps(narrow_manifest(Denoiser)))
     command = [sys.executable, "-m", "stillvox_models.train", tmp_path, out, "--patch", "8"]
     with subprocess.Popen([*command, "--manifest", narrow], stdout=subprocess.PIPE) as run:
         assert run.stdout.readline().startswith(b"Training on ")

@@ -58,8 +58,9 @@ def _detail(image: Tensor, live: Tensor, sigma: Tensor) -> Tensor:
     highest = _LARGEST_STEP * sigma
     lowest, total = -highest, torch.zeros_like(image)
     for corner in itertools.product(range(3), repeat=3):
-        box = (..., *(slice(i, i + n) for i, n in zip(corner, image.shape[2:], strict=True)))
-        total.addcmul_((image - padded[box]).clamp_(lowest, highest), padded_live[box])
+        z, y, x = (slice(i, i + n) for i, n in zip(corner, image.shape[2:], strict=True))
+        step = (image - padded[..., z, y, x]).clamp_(lowest, highest)
+        total.addcmul_(step, padded_live[..., z, y, x])
     return total / (27 * box_mean(live, 3)).clamp_min(1) / sigma
 
 

@@ -1,54 +1,117 @@
 """Clean cubes of anatomy: the scans as other subjects, contrasts and protocols might show them."""
 
+import json
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stillvox_models.adaptive.denoiser import AdaptiveDenoiser, pad_to_cells
+from stillvox_models.layers import box_mean
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.phantoms import Painter
+from stillvox_models.training.qa_phantoms import draw_qa_phantom
 from stillvox_models.volumes import FOREGROUND, find_scans, read_scan
 
-_LEAST_NOISE = 1.5e-3
+_LEAST_NOISE = 6e-4
+# A quieter scan is not cleaned, and about this share of a cleaned one's noise is left.
+_NOISY, _LEFT = 0.002, 0.25
+# In a folder of scans: for any file's name, the keyword arguments of `Scan.of`.
+NOTES = "training.json"
 
 
-def own_noise_of(voxels: Tensor) -> float:
-    """The median size of the finest 3D Haar detail in the foreground, as a Gaussian's sigma."""
-    detail = voxels.diff(dim=-3).diff(dim=-2).diff(dim=-1)[voxels[..., 1:, 1:, 1:] > 0.1]
+def _haar_sigma(voxels: Tensor, lag: int) -> float:
+    """The median size of the 3D Haar detail in the foreground, as a Gaussian's sigma."""
+    detail = voxels.diff(dim=-3)
+    detail = detail[..., lag:, :] - detail[..., :-lag, :]
+    detail = (detail[..., lag:] - detail[..., :-lag])[voxels[..., 1:, lag:, lag:] > 0.1]
     return float(detail.abs().median()) / 0.6745 / 8**0.5 if detail.numel() else 0.0
+
+
+def _without_air(voxels: Tensor) -> Tensor:
+    """True air has no signal, and a magnitude's noise floor would pass for one."""
+    local = box_mean(voxels[None, None], 3)[0, 0]
+    air = local[(local > 0) & (local < 1.5 * FOREGROUND)]
+    floor = 1.5 * float(air.median()) if air.numel() else 0.0
+    return voxels * ((local - floor) / (floor + 0.005)).clamp(0, 1)
+
+
+def _lengthen(voxels: Tensor) -> Tensor:
+    """Stacks a thin scan on flipped copies, so that a patch that wraps holds no voxel twice."""
+    axis = voxels.shape.index(min(voxels.shape))
+    for other in {0, 1, 2} - {axis}:
+        if voxels.shape[axis] < 48 <= voxels.shape[other]:
+            voxels = torch.cat([voxels, voxels.flip(other)], axis)
+    return voxels
+
+
+class Cube(NamedTuple):
+    # (z, y, x).
+    voxels: Tensor
+    own_noise: float = _LEAST_NOISE
+    # The most noise that pulse and breath add to such an image, as a share of its signal.
+    physiological: float = 0
 
 
 @dataclass
 class Scan:
     # (z, y, x), with any thick slices along z.
     voxels: Tensor
+    without_air: Tensor
     # The standard deviation of the noise that it already has.
     own_noise: float
     thick: bool
     # How often it is drawn, beside other scans.
     weight: float
+    physiological: float
 
     @classmethod
-    def of(cls, voxels: Tensor) -> "Scan":
+    def of(
+        cls,
+        voxels: Tensor,
+        noise: float | None = None,
+        weight: float = 1,
+        physiological: float = 0.004,
+    ) -> "Scan":
         # Headers are often wrong, so the slices are found where neighbours differ most.
         steps = [float(voxels.diff(dim=axis).abs().mean().nan_to_num(1)) for axis in range(3)]
         thick = max(steps) > 1.45 * min(steps)
         if thick:
             voxels = voxels.movedim(steps.index(max(steps)), 0).contiguous()
         # Thick slices hold little that is truly 3D.
-        weight = float((voxels > FOREGROUND).sum()) ** (1 / 3) * (1 if thick else 2.5)
-        return cls(voxels.clamp_min(0), own_noise_of(voxels), thick, weight)
+        weight *= float((voxels > FOREGROUND).sum()) ** (1 / 3) * (1 if thick else 2.5)
+        if noise is None:
+            # An interpolated scan has little of its noise at the finest scale.
+            finest, coarser = (_haar_sigma(voxels, lag) for lag in (1, 2))
+            noise = 1.5 * finest if coarser > 1.7 * finest else finest
+        voxels = _lengthen(voxels.clamp_min(0))
+        return cls(voxels, _without_air(voxels), noise, thick, weight, physiological)
+
+    @torch.no_grad()
+    def with_cleaned_copy(self, cleaner: AdaptiveDenoiser) -> list["Scan"]:
+        """No real scan is both sharp and free of noise, and quiet examples need one that is."""
+        if self.own_noise < _NOISY:
+            return [self]
+        z, y, x = self.voxels.shape
+        image = pad_to_cells(self.voxels[None, None])
+        sigma = cleaner(image, coils=1)[1].clamp_min(self.own_noise)
+        cleaned = cleaner(image, coils=1, sigma=sigma)[0][0, 0, :z, :y, :x].contiguous()
+        noise = float(sigma[image > FOREGROUND].median())
+        raw = replace(self, own_noise=noise, weight=self.weight / 2)
+        airless = _without_air(cleaned)
+        return [raw, replace(raw, voxels=cleaned, without_air=airless, own_noise=_LEFT * noise)]
 
 
-def _warp(scan: Scan) -> Tensor:
+def _warp(voxels: Tensor, thick: bool) -> Tensor:
     """Rotates and bends. Thick slices stay in their planes."""
-    shape, device = scan.voxels.shape, scan.voxels.device
-    free = torch.tensor([not scan.thick, 1.0, 1.0])
+    shape, device = voxels.shape, voxels.device
+    free = torch.tensor([not thick, 1.0, 1.0])
     spin = torch.randn(3, 3) * 0.25 * free * free[:, None]
     rotation = torch.matrix_exp(spin - spin.T).tolist()
     dice = Dice(3, (shape[0], shape[1], shape[2]), device)
@@ -61,7 +124,7 @@ def _warp(scan: Scan) -> Tensor:
         )
     ]
     places = torch.stack(grid[::-1], -1)[None]
-    return functional.grid_sample(scan.voxels[None, None], places, align_corners=False)[0, 0]
+    return functional.grid_sample(voxels[None, None], places, align_corners=False)[0, 0]
 
 
 def _recolour(voxels: Tensor) -> Tensor:
@@ -95,7 +158,7 @@ def _sampler(length: int, side: int, step: float, kernel: str, device: torch.dev
     if kernel == "slice":
         weights = ((0.5 - offsets.abs()) * max(step, 1) + 0.5).clamp(0, 1)
     elif kernel == "fourier":
-        weights = offsets.sinc() * (offsets / 6).clamp(-1, 1).sinc()
+        weights = offsets.sinc() * (offsets / random.choice((4, 8, 32))).clamp(-1, 1).sinc()
     else:
         weights = (-0.5 * (offsets / random.uniform(0.45, 0.75)).square()).exp()
     return weights / weights.sum(1, keepdim=True)
@@ -107,27 +170,52 @@ class Anatomy:
     def __init__(self, folder: Path, side: int, device: torch.device) -> None:
         self.side, self.device = side, device
         self.painter = Painter(side, device)
-        with ThreadPoolExecutor(4) as pool:
-            volumes = pool.map(read_scan, find_scans(folder))
-            self.scans = [Scan.of(torch.from_numpy(volume).to(device)) for volume in volumes]
+        notes = json.loads((folder / NOTES).read_text()) if (folder / NOTES).exists() else {}
+        paths = find_scans(folder)
+        with ThreadPoolExecutor(8) as pool:
+            self.scans = [
+                Scan.of(torch.from_numpy(volume).to(device), **notes.get(path.name, {}))
+                for path, volume in zip(paths, pool.map(read_scan, paths), strict=True)
+            ]
 
-    def draw(self) -> tuple[Tensor, float]:
-        """Returns (z, y, x) and its own noise, which is 0 only for a constant."""
+    def add_cleaned_copies(self, cleaner: AdaptiveDenoiser) -> None:
+        self.scans = [copy for scan in self.scans for copy in scan.with_cleaned_copy(cleaner)]
+
+    def draw(self) -> Cube:
+        """With some of the artefacts that repeat from scan to scan, and so are not noise."""
+        cube = self._draw()
+        voxels = cube.voxels
+        if random.random() < (0.2 if cube.physiological else 0.5):
+            # An echo-planar readout's ghost.
+            shift = random.randint(self.side // 5, self.side // 2)
+            ghost = voxels.roll(shift, random.choice((1, 2)))
+            voxels = (voxels + random.uniform(-0.05, 0.05) * ghost).abs()
+        if random.random() < 0.12:
+            # Slices that are excited one by one differ in brightness.
+            gains = torch.randn(self.side, 1, 1, device=self.device) * random.uniform(0, 0.02)
+            gains[::2] += random.uniform(0, 0.04)
+            voxels = voxels * (1 + gains)
+        return cube._replace(voxels=voxels)
+
+    def _draw(self) -> Cube:
         kind = random.random()
         if kind < 0.015:
             level = random.choice((0.0, random.uniform(0.1, 1)))
-            return torch.full((self.side,) * 3, level, device=self.device), 0.0
-        if kind < 0.115:
+            return Cube(torch.full((self.side,) * 3, level, device=self.device), 0)
+        if kind < 0.105:
+            return Cube(draw_qa_phantom(self.side, self.device), _LEAST_NOISE / 2)
+        if kind < 0.16:
             steps = [random.choice((1, random.uniform(1, 3))), 1, 1]
-            return self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0], _LEAST_NOISE
+            return Cube(self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0])
         scan = random.choices(self.scans, [scan.weight for scan in self.scans])[0]
-        if kind < 0.34:
-            cube, gain = self.resample(scan.voxels, [1, 1, 1], ["slice"] * 3)
+        voxels = scan.without_air if random.random() < 0.7 else scan.voxels
+        if kind < 0.41:
+            cube, gain = self.resample(voxels, [1, 1, 1], ["slice"] * 3)
         else:
-            cube, gain = self._vary(scan)
+            cube, gain = self._vary(voxels, scan.thick)
         if random.random() < 0.1:
             cube = cube.lerp(self.painter.add_detail(cube), (cube * 8 - 0.4).clamp(0, 1))
-        return cube, max(scan.own_noise * gain, _LEAST_NOISE)
+        return Cube(cube, max(scan.own_noise * gain, _LEAST_NOISE), scan.physiological)
 
     def resample(
         self, voxels: Tensor, steps: list[float], kernels: list[str]
@@ -138,21 +226,21 @@ class Anatomy:
             matrix = _sampler(len(voxels), self.side, step, kernel, self.device)
             voxels = torch.tensordot(voxels, matrix, ([0], [1]))
             gain *= (0.8 if kernel == "smooth" else 1) / max(step, 1) ** 0.5
-        return voxels.clamp_min(0), gain
+        return voxels.abs(), gain
 
-    def _vary(self, scan: Scan) -> tuple[Tensor, float]:
-        voxels, gain = scan.voxels, 1.0
+    def _vary(self, voxels: Tensor, thick: bool) -> tuple[Tensor, float]:
+        gain = 1.0
         if random.random() < 0.5:
-            voxels, gain = _warp(scan), 0.6
+            voxels, gain = _warp(voxels, thick), 0.6
         if random.random() < 0.25:
             voxels, gain = _recolour(voxels), 1.5 * gain
-        # No scan is made coarser than about 80 voxels across.
-        coarsest = max(max(voxels.shape) / 80, 1.1)
-        step = math.exp(random.uniform(math.log(0.7), math.log(coarsest)))
-        kernel = "smooth" if random.random() < 0.3 else "fourier"
+        # No scan is made coarser than about 60 voxels across.
+        coarsest = max(max(voxels.shape) / 60, 1.1)
+        step = 0.7 * (coarsest / 0.7) ** (random.random() ** 0.85)
+        kernel = "smooth" if random.random() < 0.2 else "fourier"
         steps = [step * math.exp(random.gauss(0, 0.08)) for _ in range(3)]
         kernels = [kernel] * 3
-        if scan.thick:
+        if thick:
             steps[0], kernels[0] = 1, "slice"
         else:
             voxels = voxels.permute(random.sample(range(3), 3))

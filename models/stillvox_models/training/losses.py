@@ -1,11 +1,12 @@
-"""What the UNet and the sigma estimator are each trained to lower."""
+"""What a UNet and an estimator are each trained to lower."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from stillvox_models.denoiser import Denoiser
-from stillvox_models.layers import half_precision
-from stillvox_models.training.noise import Batch
+from stillvox_models.adaptive.cells import CELL, weighted_mean
+from stillvox_models.adaptive.noise_estimator import Estimate
+from stillvox_models.training.examples import Batch
 
 _VOLUME = (1, 2, 3, 4)
 # About a sixth of the patches pull harder than this.
@@ -14,45 +15,63 @@ _MOST_PULL = 0.8
 
 def _weights(batch: Batch, air: float) -> Tensor:
     """Each voxel's, where anatomy has 1."""
-    return batch.live * torch.where(batch.foreground, 1.0, air)
+    return batch.foreground + air * batch.air
 
 
-def _means(values: Tensor, weights: Tensor) -> Tensor:
-    """Each patch's, as (n, 1, 1, 1, 1)."""
-    total = weights.sum(_VOLUME, keepdim=True).clamp_min(1)
-    return (values * weights).sum(_VOLUME, keepdim=True) / total
+def _over_patches(values: Tensor, shares: Tensor) -> Tensor:
+    return (shares * values).sum() / shares.sum().clamp_min(1e-6)
 
 
-def estimator_loss(model: Denoiser, batch: Batch) -> Tensor:
-    estimate, trust = model.sigma_and_trust(batch.noisy, batch.live, batch.rician)
-    # Fine texture passes for a scan's own noise, so where there is much the aim is a little low.
-    aim = batch.sigma.maximum(0.93 * batch.sigma.hypot(batch.own_noise)).clamp_min(2e-5)
-    miss = _means((estimate.clamp_min(1e-8) / aim).log().abs(), _weights(batch, air=0.03)).mean()
+def _estimator_shares(batch: Batch, weights: Tensor) -> Tensor:
+    """Air alone does not show what the noise in tissue would be."""
+    return (6 * weights.mean(_VOLUME, keepdim=True)).clamp_max(1) * ~batch.grainy
+
+
+def sigma_loss(sigma: Tensor, batch: Batch) -> Tensor:
+    """The root keeps patches whose noise can hardly be read from costing others their precision."""
+    weights = _weights(batch, air=0.05)
+    miss = (sigma.clamp_min(1e-8) / batch.sigma.hypot(batch.own_noise)).log()
+    error = weighted_mean(miss.abs(), weights)
+    return _over_patches((error + 0.015).sqrt(), _estimator_shares(batch, weights))
+
+
+def estimator_loss(estimate: Estimate, batch: Batch) -> Tensor:
+    weights = _weights(batch, air=0.05)
+    shares = _estimator_shares(batch, weights)
+    miss = (estimate.autocorrelation - batch.autocorrelation).abs().mean(1).view_as(shares)
+    # Cells without confidence learn too, or they would never earn any.
+    aim, cells = (functional.avg_pool3d(x, CELL) for x in (batch.sigma, weights))
+    votes = weighted_mean((estimate.votes - aim.log()).abs(), cells)
     # A cell that is trusted far more than the rest would print the smoothing's outline on the map.
-    return miss + 0.02 * trust.square().mean()
-
-
-def unet_loss(model: Denoiser, batch: Batch, estimate: Tensor) -> Tensor:
-    """Blind patches get `estimate` for their sigma, so the UNet learns what its errors are."""
-    sigma = torch.where(batch.blind, estimate, batch.sigma)
-    with half_precision(sigma.device):
-        denoised = model(
-            batch.noisy, batch.live, batch.rician, sigma, batch.blind.float(), batch.bricks
-        )
-    return denoising_loss(denoised, batch)
+    uneven = estimate.logits.square().mean()
+    others = _over_patches(2 * miss + 0.1 * votes, shares) + 0.002 * uneven
+    return sigma_loss(estimate.sigma, batch) + others
 
 
 def denoising_loss(denoised: Tensor, batch: Batch) -> Tensor:
-    """The patches' mean log squared error, so that a decibel is worth the same at every sigma."""
+    """The patches' mean log squared error, so that a decibel is worth the same at every sigma.
+
+    Of complex patches `denoised` is the magnitude.
+    """
+    clean, noisy = (x.abs() if x.is_complex() else x for x in (batch.clean, batch.noisy))
     weights = _weights(batch, air=0.12)
-    variance = _means(batch.sigma.square(), weights) + 2e-5
-    miss = denoised - batch.clean
+    variance = weighted_mean(batch.sigma.square(), weights) + 2e-7
+    miss = denoised - clean
     # The constant keeps an empty patch from outweighing the rest.
-    error = _means(miss.square(), weights) + 0.005 * variance
+    error = weighted_mean(miss.square(), weights) + 0.005 * variance
     with torch.no_grad():
         # An error that runs through a whole patch, as a wrong sigma's does, has a gradient up to 50
         # times the usual one. It shows in the pull on an offset and on a gain of the removed noise.
-        offset, gain = (_means(miss * x, weights) for x in (batch.sigma, batch.noisy - denoised))
+        offset, gain = (weighted_mean(miss * x, weights) for x in (batch.sigma, noisy - denoised))
         pull = 2 * offset.hypot(gain) / error
         shares = weights.mean(_VOLUME, keepdim=True) * (_MOST_PULL / pull).clamp_max(1)
-    return (shares * (error / variance).log()).sum() / shares.sum().clamp_min(1e-6)
+    return _over_patches((error / variance).log(), shares)
+
+
+def phase_loss(denoised: Tensor, batch: Batch) -> Tensor:
+    """As above, of the complex value that gives the result its phase."""
+    weights = _weights(batch, air=0.03)
+    variance = weighted_mean(batch.sigma.square(), weights) + 2e-7
+    miss = denoised - batch.clean
+    error = weighted_mean(miss.real.square() + miss.imag.square(), weights)
+    return _over_patches((error / variance + 0.02).log(), weights.mean(_VOLUME, keepdim=True))

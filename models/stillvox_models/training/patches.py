@@ -1,64 +1,52 @@
 """A bank of clean cubes on the training device, and the patches that are cut from it."""
 
-import random
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stillvox_models.denoiser import Denoiser
-from stillvox_models.layers import half_precision
 from stillvox_models.training.anatomy import Anatomy
 from stillvox_models.training.fields import Dice, along
 from stillvox_models.volumes import FOREGROUND
 
 _CELL = 4
 _CENTRES = 256
-_NOISY = 0.004
 
 
 @dataclass
 class Patches:
     # (n, 1, z, y, x).
     voxels: Tensor
-    # These are (n, 1, 1, 1, 1): the noise that each already has, and the axis across its slices.
+    # These are (n, 1, 1, 1, 1): the fields of each one's `Cube`, and the axis across its slices.
     own_noise: Tensor
+    physiological: Tensor
     slice_axis: Tensor
-
-
-@torch.no_grad()
-def _clean(model: Denoiser, cube: Tensor) -> Tensor:
-    image = cube[None, None]
-    live, yes = (image > 0).float(), image.new_ones(1, 1, 1, 1, 1)
-    sigma = model.estimate_sigma(image, live, rician=yes)
-    with half_precision(cube.device):
-        denoised: Tensor = model(image, live, rician=yes, sigma=sigma, estimated=yes)
-    return denoised[0, 0].clamp_min(0)
 
 
 class Bank:
     """Its tensors never move, so a CUDA graph that cuts patches sees each cube that is renewed."""
 
-    def __init__(self, anatomy: Anatomy, size: int, cleaner: Denoiser | None = None) -> None:
-        """`cleaner` denoises some cubes, since no real scan is both sharp and free of noise."""
-        self.anatomy, self.device, self.cleaner = anatomy, anatomy.device, cleaner
+    def __init__(self, anatomy: Anatomy, size: int) -> None:
+        self.anatomy, self.device = anatomy, anatomy.device
         self.cubes = torch.empty(size, *(anatomy.side,) * 3, device=self.device)
-        self.own_noise = torch.empty(size, device=self.device)
+        self.own_noise, self.physiological = torch.empty(2, size, device=self.device)
         self.centres = torch.empty(size, _CENTRES, 3, dtype=torch.long, device=self.device)
         self.renewals = 0
-        for _ in range(size):
+        self.refill()
+
+    def refill(self) -> None:
+        for _ in self.cubes:
             self.renew()
 
     def renew(self) -> None:
         """Replaces the oldest cube."""
         slot = self.renewals % len(self.cubes)
         self.renewals += 1
-        cube, own_noise = self.anatomy.draw()
-        if self.cleaner is not None and own_noise > _NOISY and random.random() < 0.3:
-            cube, own_noise = _clean(self.cleaner, cube), 0.4 * own_noise
-        self.cubes[slot] = cube
-        self.own_noise[slot].fill_(own_noise)
+        cube = self.anatomy.draw()
+        self.cubes[slot] = cube.voxels
+        self.own_noise[slot].fill_(cube.own_noise)
+        self.physiological[slot].fill_(cube.physiological)
         # Most patches are centred on anatomy.
         tissue = functional.avg_pool3d((self.cubes[slot, None] > FOREGROUND).float(), _CELL)[0]
         cells = torch.multinomial(tissue.flatten() + 0.03, _CENTRES, replacement=True)
@@ -81,7 +69,5 @@ class Bank:
             steps = torch.arange(length, device=device)
             steps = torch.where(dice.chance(0.5).view(-1, 1), steps, length - 1 - steps)
             index = index + along((first + steps) * strides[:, axis, None], axis)
-        own_noise, slice_axis = self.own_noise[slots], order.argmin(1)
-        return Patches(
-            self.cubes.take(index), *(x.view(-1, 1, 1, 1, 1) for x in (own_noise, slice_axis))
-        )
+        numbers = self.own_noise[slots], self.physiological[slots], order.argmin(1)
+        return Patches(self.cubes.take(index), *(x.view(-1, 1, 1, 1, 1) for x in numbers))

@@ -6,10 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from stillvox_models.denoiser import Denoiser
+from stillvox_models.training.examples import draw_batch
 from stillvox_models.training.fields import Dice, Shape
-from stillvox_models.training.losses import estimator_loss, unet_loss
-from stillvox_models.training.noise import draw_batch
+from stillvox_models.training.objectives import Objective
 from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
 
@@ -18,6 +17,8 @@ STEPS_A_ROUND = 4
 _AVERAGED_ROUNDS = 100
 # Lifts a voxel's gradient into the range of float16. The optimisers are blind to it.
 _LOSS_SCALE = 2.0**12
+# The highest learning rate of a new network, and of any estimator.
+FULL_RATE = 2e-3
 
 
 class Layout(NamedTuple):
@@ -26,63 +27,81 @@ class Layout(NamedTuple):
     patches: int
     shape: Shape
     masked: bool = False
+    is_complex: bool = False
 
 
-def _descend(loss: Tensor, network: nn.Module, *optimizers: Adam | Muon) -> Tensor:
-    (loss * _LOSS_SCALE).backward()
-    nn.utils.clip_grad_norm_(network.parameters(), _LOSS_SCALE)
-    for optimizer in optimizers:
-        optimizer.step()
-    network.zero_grad()
-    return loss.detach()
+class _Learner:
+    """A network with its optimisers: Muon for the hidden matrices and Adam for the rest."""
+
+    def __init__(self, network: nn.Module, rate: float, device: torch.device) -> None:
+        # Gains and conditions must adapt even where the matrices are to change little.
+        self.network, self._peaks = network, (rate, (rate * FULL_RATE) ** 0.5, FULL_RATE)
+        self._rates = of_muon, of_adam, of_complex = torch.zeros(3, device=device).unbind()
+        named = dict(network.named_parameters())
+        hidden = [named.pop(n) for n, p in list(named.items()) if "levels." in n and p.dim() == 2]
+        # These have a gradient in some steps only.
+        self._of_complex = [named.pop(n) for n in list(named) if n.startswith("complex_")]
+        self._always = Muon(hidden, of_muon, weight_decay=0.05), Adam(named.values(), of_adam)
+        self._at_times = Adam(self._of_complex, of_complex)
+
+    def set_rate(self, share: float) -> None:
+        for rate, peak in zip(self._rates, self._peaks, strict=True):
+            rate.fill_(share * peak)
+
+    def descend(self, loss: Tensor) -> Tensor:
+        (loss * _LOSS_SCALE).backward()
+        nn.utils.clip_grad_norm_(self.network.parameters(), _LOSS_SCALE)
+        for optimizer in self._always:
+            optimizer.step()
+        if any(weight.grad is not None for weight in self._of_complex):
+            self._at_times.step()
+        self.network.zero_grad()
+        return loss.detach()
 
 
 class Stepper:
-    """Trains `model`, and keeps a running mean of its weights in `averaged`.
+    """Trains the objective's model, and keeps a running mean of its weights in `averaged`.
 
-    In a round the estimator takes one step and the UNet several. On a GPU a layout's first round is
-    recorded as a CUDA graph, and later ones cost one launch.
+    In a round the estimator takes one step and the UNet several. On a GPU the first round of each
+    kind is recorded as a CUDA graph, and later ones cost one launch.
     """
 
-    def __init__(self, model: Denoiser, bank: Bank) -> None:
-        self.model, self.bank = model, bank
-        self.averaged = copy.deepcopy(model)
+    def __init__(self, objective: Objective, bank: Bank, rate: float = FULL_RATE) -> None:
+        self.objective, self.model, self.bank = objective, objective.model, bank
+        self.averaged = copy.deepcopy(self.model)
         # Over the rounds: the UNet's mean loss, and the estimator's.
         self.loss_sums = torch.zeros(2, device=bank.device)
-        self._rate = torch.zeros((), device=bank.device)
         self._rounds = torch.zeros((), device=bank.device)
-        hidden = [p for p in model.unet.levels.parameters() if p.dim() == 2]
-        rest = [p for p in model.unet.parameters() if all(p is not matrix for matrix in hidden)]
-        self._of_unet = Muon(hidden, self._rate, weight_decay=0.05), Adam(rest, self._rate)
-        self._of_estimator = Adam(model.sigma_estimator.parameters(), self._rate)
-        self._graphs: dict[Layout, torch.cuda.CUDAGraph] = {}
+        self._unet = _Learner(objective.unet, rate, bank.device)
+        self._estimator = _Learner(objective.estimator, FULL_RATE, bank.device)
+        self._graphs: dict[tuple[Layout, bool], torch.cuda.CUDAGraph] = {}
 
-    def round(self, layout: Layout, rate: float) -> None:
-        self._rate.fill_(rate)
-        if layout in self._graphs:
-            self._graphs[layout].replay()
+    def round(self, layout: Layout, share: float, estimator_only: bool = False) -> None:
+        """`share` is that of the highest learning rate."""
+        self._unet.set_rate(share)
+        self._estimator.set_rate(share)
+        if (kind := (layout, estimator_only)) in self._graphs:
+            self._graphs[kind].replay()
             return
-        self._run(layout)
-        if self._rate.is_cuda:
+        self._run(*kind)
+        if self._rounds.is_cuda:
             # No graph leaves a result in its memory, so they can all share it.
             pool = next((graph.pool() for graph in self._graphs.values()), None)
-            self._graphs[layout] = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graphs[layout], pool):
-                self._run(layout)
+            self._graphs[kind] = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self._graphs[kind], pool):
+                self._run(*kind)
 
-    def _run(self, layout: Layout) -> None:
-        model, estimator = self.model, self.model.sigma_estimator
+    def _run(self, layout: Layout, estimator_only: bool) -> None:
         dice = Dice(STEPS_A_ROUND * layout.patches, layout.shape, self.bank.device)
-        drawn = draw_batch(self.bank, dice, layout.masked)
-        batches = drawn.split(layout.patches)
-        with torch.no_grad():
-            estimates = model.estimate_sigma(drawn.noisy, drawn.live, drawn.rician)
-        for batch, estimate in zip(batches, estimates.split(layout.patches), strict=True):
-            loss = _descend(unet_loss(model, batch, estimate), model.unet, *self._of_unet)
-            self.loss_sums[0] += loss / STEPS_A_ROUND
-        miss = estimator_loss(model, batches[0])
-        self.loss_sums[1] += _descend(miss, estimator, self._of_estimator)
-        estimator.constrain()
+        batch = draw_batch(self.bank, dice, layout.masked, layout.is_complex)
+        miss, make_ready = self.objective.estimate(batch)
+        self.loss_sums[1] += self._estimator.descend(miss)
+        self.objective.constrain()
+        if not estimator_only:
+            unet_loss = make_ready()
+            for first in range(0, dice.count, layout.patches):
+                loss = self._unet.descend(unet_loss(slice(first, first + layout.patches)))
+                self.loss_sums[0] += loss / STEPS_A_ROUND
         self._average()
 
     @torch.no_grad()
