@@ -1,5 +1,7 @@
 """What a denoiser must get right besides its PSNR. Each figure is the worst of its inputs."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -24,15 +26,8 @@ def _unit_noise(shape: tuple[int, ...]) -> Volume:
     return add_noise(np.zeros(shape, np.float32), 1)
 
 
-def _blurs(volume: Volume) -> Iterator[Volume]:
-    """Gaussian blurs with any widths in and across the slices, which lie along the first axis."""
-    for across in 0, 0.3, 0.4, 0.5, 0.6, 0.8, 1, 1.3, 1.6:
-        for within in 0.3, 0.4, 0.5, 0.6, 0.8, 1, 1.3, 1.6, 2, 2.5:
-            yield ndimage.gaussian_filter(volume, (across, within, within))
-
-
 def whole_scan(client: Client, colin: Volume) -> Iterator[Verdict]:
-    for sigma, bar in (0.05, 36.3), (0.15, 31.2):
+    for sigma, bar in (0.05, 36.8), (0.15, 32.1):
         score = psnr(client.denoise(add_noise(colin, sigma), sigma=sigma, noise="gaussian"), colin)
         yield at_least(f"The whole Colin27 at {sigma:.0%} Gaussian, dB", score, bar)
     change = _rms(client.denoise(colin) - colin) / _rms(colin)
@@ -49,24 +44,51 @@ def uniform(client: Client) -> Iterator[Verdict]:
 
 
 def signed(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
-    """Each form has the noise of the magnitude that it is compared with, in every component."""
-    losses, gains = [], []
+    losses: dict[str, list[float]] = {"Negated": [], "Shifted below zero": []}
     for clean in crops:
         for sigma in SIGMAS:
             noisy = add_noise(clean, sigma)
             plain = psnr(client.denoise(noisy, noise="gaussian"), clean)
-            for sign, offset in np.array([(-1, 0), (1, -0.5)], np.float32):
+            forms = np.array([(-1, 0), (1, -0.5)], np.float32)
+            for found, (sign, offset) in zip(losses.values(), forms, strict=True):
                 result = client.denoise(sign * noisy + offset)
-                losses.append(plain - psnr(sign * (result - offset), clean))
-            # One turn of phase along each axis.
-            turns = sum(np.ix_(*(np.arange(length) / length for length in clean.shape)))
-            phase = np.exp(2j * np.pi * turns)
-            noise = noisy - clean
-            image = clean * phase + noise + 1j * noise[::-1, ::-1, ::-1]
-            magnitude = np.abs(client.denoise(image.astype(np.complex64)))
-            gains.append(psnr(magnitude, clean) - plain)
-    yield at_most("Negated, or shifted below zero: loss, dB", max(losses), 0.3)
-    yield at_most("Complex, with a winding phase: loss of the magnitude, dB", -min(gains), 2)
+                found.append(plain - psnr(sign * (result - offset), clean))
+    for name, found in losses.items():
+        yield at_most(f"{name}: loss, dB", max(found), 0.3)
+
+
+def complex_values(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
+    """Compares the result's magnitude with the result of the same input's magnitude."""
+    leads: dict[str, list[float]] = defaultdict(list)
+    for clean in crops:
+        generator = np.random.default_rng(1)
+        z, y, x = np.indices(clean.shape)
+        phases = {
+            "a slow phase": (z + y + x) / 15,
+            "a ramp of 1.5 rad a voxel": 1.5 * y,
+            "a jump at each slice": generator.uniform(0, 2 * np.pi, len(clean))[z],
+            "a random phase at each voxel": generator.uniform(0, 2 * np.pi, clean.shape),
+        }
+        real, imaginary = generator.standard_normal((2, *clean.shape))
+        for (name, phase), sigma in itertools.product(phases.items(), (SIGMAS[0], SIGMAS[-1])):
+            image = clean * np.exp(1j * phase) + sigma * (real + 1j * imaginary)
+            joint = np.abs(client.denoise(image.astype(np.complex64)))
+            alone = client.denoise(np.abs(image).astype(np.float32))
+            leads[name].append(psnr(joint, clean) - psnr(alone, clean))
+    for name, found in leads.items():
+        yield at_least(f"Complex, with {name}: lead over the magnitude alone, dB", min(found), 0)
+
+
+def coils(client: Client, colin: Volume) -> Iterator[Verdict]:
+    """A uniform head in air, whose signal over all coils is twice one coil's sigma."""
+    head = ndimage.binary_fill_holes(ndimage.uniform_filter(colin[70:102], 5) > 2 * FOREGROUND)
+    inner = ndimage.binary_erosion(head, iterations=3)
+    for count in 4, 32:
+        squares = np.random.default_rng(0).noncentral_chisquare(2 * count, 4.0 * head)
+        for name, sigma in ("given", 1), ("estimated", None):
+            result = client.denoise(np.sqrt(squares).astype(np.float32), coils=count, sigma=sigma)
+            bias = abs(result[inner].mean() / 2 - 1)
+            yield at_most(f"{count} coils at SNR 2, sigma {name}: bias, %", 100 * bias, 3)
 
 
 def varying_sigma(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
@@ -76,25 +98,6 @@ def varying_sigma(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
         found = client.run(clean + sigma * _unit_noise(clean.shape), "sigma").maps["sigma"]
         misses.append(_rms((found / sigma - 1)[clean > FOREGROUND]))
     yield at_most("Sigma varying threefold: RMS error of the map, %", 100 * max(misses), 15)
-
-
-def _zero_fill(volume: Volume) -> Volume:
-    """Keeps the middle half of k-space along y and x."""
-    kept = np.outer(*(np.abs(np.fft.fftfreq(length)) < 0.25 for length in volume.shape[1:]))
-    return np.fft.ifft2(np.fft.fft2(volume) * kept).real.astype(np.float32)
-
-
-def zero_filled(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
-    gains, leads = [], []
-    for clean in map(_zero_fill, crops):
-        noise = _zero_fill(_unit_noise(clean.shape))
-        for sigma in SIGMAS:
-            noisy = clean + noise * np.float32(sigma / noise.std())
-            score = psnr(client.denoise(noisy), clean)
-            gains.append(score - psnr(noisy, clean))
-            leads.append(score - max(psnr(blurred, clean) for blurred in _blurs(noisy)))
-    yield at_least("Zero-filled twofold in plane: gain, dB", min(gains), 3)
-    yield at_least("Zero-filled twofold in plane: lead over the best blur, dB", min(leads), 1)
 
 
 def lesions(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
@@ -134,15 +137,3 @@ def masked(client: Client, colin: Volume) -> Iterator[Verdict]:
     plain, within = client.denoise(noisy), client.denoise(noisy, mask=head)
     loss = psnr(plain[head], colin[head]) - psnr(within[head], colin[head])
     yield at_most("A masked head: loss inside the mask, dB", loss, 0.1)
-
-
-def repeats(client: Client, scans: list[Volume]) -> Iterator[Verdict]:
-    """Judges each real repeat by the mean of the others, scaled to its brightness."""
-    leads = []
-    for i, scan in enumerate(scans):
-        others = np.mean(scans[:i] + scans[i + 1 :], 0)
-        noisy = np.asarray(scan / np.percentile(scan, 99.9), np.float32)
-        target = others * (noisy.sum() / others.sum())
-        best = max(psnr(volume, target) for volume in (noisy, *_blurs(noisy)))
-        leads.append(psnr(client.denoise(noisy), target) - best)
-    yield at_least("Real repeats: lead over the input and the best blur, dB", min(leads), 0)

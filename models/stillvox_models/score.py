@@ -1,4 +1,4 @@
-"""Scores a model through a server of its own, and exits with 1 if it misses a bar."""
+"""Scores a model through a server of its own, and exits with 1 if a figure is outside its limit."""
 
 import argparse
 import itertools
@@ -13,11 +13,12 @@ from shutil import copytree
 from typing import Any
 
 import stillvox
-from stillvox_models import cases
+from stillvox_models import cases, scanner_noise
 from stillvox_models.comparison import compare
 from stillvox_models.figure import draw_figure
-from stillvox_models.trials import read_crops
-from stillvox_models.volumes import read_scan, read_series
+from stillvox_models.scoring_inputs import Inputs, add_arguments
+from stillvox_models.trials import central_crop
+from stillvox_models.verdict import Verdict
 
 _ROOT = Path(__file__).resolve().parents[2]
 
@@ -51,42 +52,45 @@ def serve(program: Path, model: Path) -> Iterator[stillvox.Client]:
                 server.terminate()
 
 
+def judge(client: stillvox.Client, inputs: Inputs) -> Iterator[Verdict]:
+    """Prints the tables that have peers before it returns."""
+    colin, crops = inputs.colin, [central_crop(scan) for scan in inputs.scans.values()]
+    clean = [central_crop(scan) for scan in inputs.clean.values()]
+    return itertools.chain(
+        list(scanner_noise.real(client, inputs.repeats)) if inputs.repeats else [],
+        list(scanner_noise.simulated(client, inputs.acquisitions)),
+        list(compare(client, inputs.scans, inputs.clean)),
+        cases.whole_scan(client, colin),
+        cases.uniform(client),
+        cases.coils(client, colin) if client.models()[0].supports_coils else [],
+        cases.signed(client, clean),
+        cases.complex_values(client, clean),
+        cases.varying_sigma(client, clean),
+        cases.lesions(client, crops),
+        cases.tiling(client, colin),
+        cases.masked(client, colin),
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="scripts/score", description=__doc__)
-    parser.add_argument("scans", type=Path, help="a folder of clean scans")
+    add_arguments(parser)
     parser.add_argument("--program", type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--model", type=Path, default=_ROOT / "models/default", help="a folder")
-    parser.add_argument("--series", type=Path, help="a real 4D scan with repeated volumes")
-    parser.add_argument("--repeats", type=int, nargs="+", help="which; the default is all")
-    parser.add_argument("--figure", type=Path, help="also draw Colin27 into this PNG file")
+    parser.add_argument("--figure", type=Path, help="also draw a result into this PNG file")
     arguments = parser.parse_args()
 
-    crops = read_crops(arguments.scans)
-    colin = read_scan(_ROOT / "samples/colin27_t1w.nii.gz")
+    inputs = Inputs.read(arguments)
     with serve(arguments.program, arguments.model) as client:
         if arguments.figure:
-            draw_figure(client, colin, arguments.figure)
-        groups = [
-            list(compare(client, crops)),
-            cases.whole_scan(client, colin),
-            cases.uniform(client),
-            cases.signed(client, crops.values()),
-            cases.varying_sigma(client, crops.values()),
-            cases.zero_filled(client, crops.values()),
-            cases.lesions(client, crops.values()),
-            cases.tiling(client, colin),
-            cases.masked(client, colin),
-        ]
-        if arguments.series:
-            series = read_series(arguments.series)
-            chosen = arguments.repeats or range(len(series))
-            groups.append(cases.repeats(client, [series[i] for i in chosen]))
-        print("| Case | Figure | Bar | Holds |\n|---|---|---|---|")
-        missed = False
-        for verdict in itertools.chain(*groups):
+            draw_figure(client, inputs, arguments.figure)
+        verdicts = judge(client, inputs)
+        print("| Case | Figure | Limit | Within |\n|---|---|---|---|")
+        failed = False
+        for verdict in verdicts:
             print(verdict, flush=True)
-            missed |= not verdict.holds
-    return int(missed)
+            failed |= not verdict.holds
+    return int(failed)
 
 
 if __name__ == "__main__":
