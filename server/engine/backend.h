@@ -55,7 +55,8 @@ struct TileTask {
   int parts = 1;
   int part = 0;
 
-  // Finite. The backend replaces it with the denoised tile, unless the model returns maps.
+  // Finite, unless the model takes holes. The backend replaces it with the denoised tile, unless
+  // the model returns maps.
   std::span<float> image;
   // The noise level is `sigma_map` if that is not empty, else given_sigma() if that is positive.
   // Both already include the job's sigma scale and g-factor. Otherwise the backend estimates it and

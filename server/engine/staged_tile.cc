@@ -179,7 +179,7 @@ void StagedTile::CutImage(TileTask& task, std::span<std::byte>& staging) const {
     const int part = task.part + static_cast<int>(i / volumes);
     queue_.Run(Cut{VolumeOf(input_.image, i % volumes), part, box, image});
     // The count is at least that of this tile, and filling changes nothing in one without holes.
-    if (data_.non_finite_voxels() == 0) continue;
+    if (signature.takes_holes || data_.non_finite_voxels() == 0) continue;
     if (signature.takes_mask && input_.mask != nullptr) {
       queue_.Run(Exclude{box, image, input_.mask, tile_.box});
     }

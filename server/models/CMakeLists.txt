@@ -32,9 +32,11 @@ endfunction()
 add_subdirectory(files)
 add_subdirectory(layers)
 add_subdirectory(runtime)
+add_subdirectory(tiles)
 add_subdirectory(unet)
 
 # The kinds.
+add_subdirectory(adaptive_unet)
 add_subdirectory(imported)
 add_subdirectory(residual_unet)
 

@@ -4,6 +4,7 @@
 
 #include <variant>
 
+#include "server/models/adaptive_unet/kind.h"
 #include "server/models/imported/kinds.h"
 #include "server/models/residual_unet/kind.h"
 
@@ -17,8 +18,9 @@ namespace stillvox {
 //   static Kind Read(const Field& root, ModelInfo& info);
 //   // Errors are torch's exceptions.
 //   std::unique_ptr<Replica> Load(const ModelSource& source) const;
-using ModelKind = std::variant<residual_unet::Kind, imported::DiffusionUNetKind,
-                               imported::TorchScriptKind, imported::AotInductorKind>;
+using ModelKind =
+    std::variant<adaptive_unet::Kind, residual_unet::Kind, imported::DiffusionUNetKind,
+                 imported::TorchScriptKind, imported::AotInductorKind>;
 
 }  // namespace stillvox
 

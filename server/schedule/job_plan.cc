@@ -245,9 +245,11 @@ absl::StatusOr<JobPlan> PlanJob(JobSpec spec, const TileRule& rule, const Signat
   if (!outputs.ok()) return outputs.status();
 
   if (signature.sigma == SigmaUse::kNone) spec.sigma.reset();
+  const bool may_find_real = signature.takes_complex && signature.noise_policy == nullptr;
   if (spec.coils != 0) {
     spec.noise_model = NoiseModel::kRician;
-  } else if (spec.raw || Parts(spec.voxel_type) == 2 || !signature.removes_rician_bias) {
+  } else if (spec.raw || (Parts(spec.voxel_type) == 2 && !may_find_real) ||
+             !signature.removes_rician_bias) {
     spec.noise_model = NoiseModel::kGaussian;
   }
   const Extent extent{static_cast<int64_t>(spec.x), static_cast<int64_t>(spec.y),

@@ -77,10 +77,14 @@ struct Signature {
   // is smaller in space the more there are. Otherwise each frame has tiles of its own.
   int64_t min_frames = 1;
   int64_t max_frames = 1;
-  // Whether both parts of a complex tile come in one task, or each in one of its own.
+  // Whether both parts of a complex tile come in one task, or each in one of its own. A model
+  // that takes them together and has no noise policy may find a tile real, and choose its noise
+  // model.
   bool takes_complex = false;
   // Whether a task comes with the job's mask. No voxel outside it then has a say in any inside.
   bool takes_mask = false;
+  // Whether NaN and infinite voxels reach the model as they are, instead of being filled in.
+  bool takes_holes = false;
   // Asked, as the image arrives, if the header leaves the noise model open. Without one the model
   // chooses for each tile.
   NoisePolicy noise_policy = nullptr;

@@ -37,6 +37,7 @@ void CheckManifest(const Manifest& manifest) {
   std::visit(
       [](const auto& kind) {
         if constexpr (requires { kind.unet; }) CheckLevels(kind.unet);
+        if constexpr (requires { kind.cell_network; }) CheckLevels(kind.cell_network);
       },
       manifest.kind);
   const TileRule& rule = manifest.info.tiling;

@@ -1,10 +1,12 @@
 stillvox_test(group_norm_tiling_test SOURCES group_norm_tiling_test.cc)
 
-stillvox_test(tile_test SOURCES tile_test.cc LIBRARIES stillvox_model_kernels)
-if(STILLVOX_CUDA)
-  target_compile_definitions(tile_test PRIVATE STILLVOX_WITH_CUDA)
-  target_link_libraries(tile_test PRIVATE CUDA::cudart_static)
-endif()
+foreach(name adaptive_tile_test tile_test)
+  stillvox_test(${name} SOURCES ${name}.cc LIBRARIES stillvox_model_kernels)
+  if(STILLVOX_CUDA)
+    target_compile_definitions(${name} PRIVATE STILLVOX_WITH_CUDA)
+    target_link_libraries(${name} PRIVATE CUDA::cudart_static)
+  endif()
+endforeach()
 
 stillvox_test(volume_queue_test SOURCES volume_queue_test.cc LIBRARIES stillvox_cpu_queue)
 if(STILLVOX_CUDA)

@@ -1,32 +1,23 @@
 """The served network against the one that is trained, and what a model folder must hold."""
 
 import json
-import shutil
-import subprocess
-from contextlib import contextmanager
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from support.server_process import PATIENCE, ServerProcess
+from support.networks import (
+    edit_manifest,
+    edit_weights,
+    live_bricks,
+    refusal,
+    save_random_model,
+    serving,
+)
 from torch.nn import functional
 
 import stillvox
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.layers import box_mean
-
-
-def save_random_model(manifest, folder):
-    """Every weight is disturbed, so that none can be left unused."""
-    torch.manual_seed(0)
-    model = Denoiser(manifest)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            spread = {1: 0.2, 2: 0.5 / parameter.shape[-1] ** 0.5, 4: 1.0}[parameter.dim()]
-            parameter.add_(torch.randn_like(parameter), alpha=spread)
-    model.save(folder)
-    return folder
 
 
 def default_manifest(root):
@@ -35,14 +26,7 @@ def default_manifest(root):
 
 @pytest.fixture(scope="module")
 def random_model(root, tmp_path_factory):
-    return save_random_model(default_manifest(root), tmp_path_factory.mktemp("random"))
-
-
-@contextmanager
-def serving(bin_dir, folder, device):
-    flags = "--models", folder, "--device", "cpu" if device == "cpu" else "cuda:0"
-    with ServerProcess(bin_dir / "stillvox-server", *flags) as server:
-        yield stillvox.Client(server.address)
+    return save_random_model(Denoiser, default_manifest(root), tmp_path_factory.mktemp("random"))
 
 
 @torch.no_grad()
@@ -102,7 +86,8 @@ def make_cases(shape):
 
 def test_the_server_computes_the_python_network(bin_dir, random_model, device):
     model = Denoiser.load(random_model)
-    with serving(bin_dir, random_model, device) as client:
+    with serving(bin_dir, random_model, device) as server:
+        client = stillvox.Client(server.address)
         for shape in (20, 24, 28), (1, 30, 33), (13, 6, 19), (1, 1, 1):
             cases = make_cases(shape)
             for case in cases:
@@ -111,13 +96,6 @@ def test_the_server_computes_the_python_network(bin_dir, random_model, device):
                 assert np.abs(case[0] - denoised).max() > 0.01 * sigma.min()
             raw = in_python(model, *cases[0], raw=True)
             assert_same(in_server(client, *cases[0], raw=True), raw, device)
-
-
-def live_bricks(mask):
-    """For each voxel, whether its brick of 8 lies within 2 voxels of the mask."""
-    near = functional.pad(torch.from_numpy(mask).float()[None], (2, 10) * 3)
-    bricks = functional.max_pool3d(near, 12, 8)[0].numpy()
-    return np.kron(bricks, np.ones((8, 8, 8)))[tuple(map(slice, mask.shape))]
 
 
 def test_a_mask_gives_what_python_computes_on_its_bricks(bin_dir, random_model, device):
@@ -129,7 +107,8 @@ def test_a_mask_gives_what_python_computes_on_its_bricks(bin_dir, random_model, 
     island[10:14, 11:20, 12:21] = island[10:14, 19:21, 20:29] = True
     # The server crops a tile to its live bricks, and only the estimator can tell.
     masked = [(corners, case) for case in cases] + [(island, case) for case in cases[:2]]
-    with serving(bin_dir, random_model, device) as client:
+    with serving(bin_dir, random_model, device) as server:
+        client = stillvox.Client(server.address)
         for mask, case in masked:
             served = in_server(client, *case, mask=mask.T)
             expected = in_python(model, *case, bricks=live_bricks(mask))
@@ -142,7 +121,8 @@ def test_a_mask_gives_what_python_computes_on_its_bricks(bin_dir, random_model, 
 def test_intensities_may_have_any_scale(bin_dir, random_model, device):
     image, noise, _ = make_cases((9, 14, 18))[-1]
     expected = in_python(Denoiser.load(random_model), image, noise)
-    with serving(bin_dir, random_model, device) as client:
+    with serving(bin_dir, random_model, device) as server:
+        client = stillvox.Client(server.address)
         for scale in np.float32(1e-33), np.float32(1e33):
             served = [values / scale for values in in_server(client, image * scale, noise)]
             assert_same(served, expected, device)
@@ -157,8 +137,9 @@ def test_other_architectures_are_served_too(
     manifest = default_manifest(root)
     manifest["unet"].update(levels=[{"channels": 8, "blocks": 1, "heads": 0}] * levels, groups=1)
     manifest["sigma_estimator"].update(filters=filters, channels=channels, smoothing=smoothing)
-    model = Denoiser.load(save_random_model(manifest, tmp_path))
-    with serving(bin_dir, tmp_path, device) as client:
+    model = Denoiser.load(save_random_model(Denoiser, manifest, tmp_path))
+    with serving(bin_dir, tmp_path, device) as server:
+        client = stillvox.Client(server.address)
         for case in make_cases((21, 18, 35)):
             assert_same(in_server(client, *case), in_python(model, *case), device)
         # At a fifth level, one voxel covers live and dead bricks.
@@ -167,24 +148,6 @@ def test_other_architectures_are_served_too(
         case = make_cases(mask.shape)[0]
         expected = in_python(model, *case, bricks=live_bricks(mask))
         assert_same(in_server(client, *case, mask=mask.T), expected, device, where=mask)
-
-
-def edit_manifest(change):
-    def damage(folder):
-        manifest = json.loads((folder / "manifest.json").read_text())
-        change(manifest)
-        (folder / "manifest.json").write_text(json.dumps(manifest))
-
-    return damage
-
-
-def edit_weights(change):
-    def damage(folder):
-        tensors = {k: v.clone() for k, v in load_file(folder / "weights.safetensors").items()}
-        change(tensors)
-        save_file(tensors, folder / "weights.safetensors")
-
-    return damage
 
 
 def truncate(name, size):
@@ -210,10 +173,4 @@ DAMAGE = {
 
 @pytest.mark.parametrize("message", DAMAGE)
 def test_a_damaged_model_is_refused_by_name(bin_dir, random_model, tmp_path, message):
-    folder = shutil.copytree(random_model, tmp_path / "model")
-    DAMAGE[message](folder)
-    flags = "--listen", "127.0.0.1:0", "--metrics-listen", "off", "--models", folder
-    command = [bin_dir / "stillvox-server", *flags]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
-    assert result.returncode != 0
-    assert message in result.stderr
+    assert message in refusal(bin_dir, random_model, DAMAGE[message], tmp_path)

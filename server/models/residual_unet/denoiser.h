@@ -9,6 +9,7 @@
 #include "server/models/residual_unet/kernels/tile.h"
 #include "server/models/residual_unet/kind.h"
 #include "server/models/residual_unet/sigma_estimator.h"
+#include "server/models/tiles/tile_group.h"
 #include "server/models/unet/unet.h"
 
 namespace stillvox::residual_unet {
@@ -26,8 +27,8 @@ class Denoiser : public Replica {
  private:
   Denoiser(Weights&& weights, const Kind& kind, const TileRule& tiling);
 
-  // Queues the work on tiles that have one extent and one kind of mask.
-  void RunGroup(std::span<TileTask* const> tasks, kernels::TileSummary* summaries) const;
+  // Only queues the work.
+  void RunGroup(const TileGroup& group, kernels::TileSummary* summaries) const;
 
   at::Device device_;
   at::ScalarType compute_type_;

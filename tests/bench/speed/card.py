@@ -4,12 +4,12 @@ import math
 import sys
 
 import torch
+from architectures import denoise, load_model, unets_of
 from default_network import random_inputs
 from device import masked_tiles, median_ms, served, tiles
 from setting import ROOT
 from torch.nn import functional
 
-from stillvox_models.denoiser import Denoiser
 from stillvox_models.unet import BRICK
 
 sys.path.append(str(ROOT / "tests/bench/kernels"))
@@ -18,6 +18,7 @@ sys.path.append(str(ROOT / "tests/bench/kernels"))
 class Card:
     def __init__(self, setting):
         self.setting = setting
+        self.model = load_model(setting.model)
         self.network = served(setting.model, setting.device)
 
     def describe(self):
@@ -45,7 +46,7 @@ class Card:
         setting, inputs = self.setting, []
         mask = torch.as_tensor(mask, dtype=torch.uint8).expand(setting.cube).contiguous()
         for extent, bricks in masked_tiles(setting.model, mask):
-            features, conditions = random_inputs(extent, setting.device)
+            features, conditions = random_inputs(self.model, extent, setting.device)
             if len(bricks):
                 grid = bricks.view(1, 1, *(-(-length // BRICK) for length in extent)).to(features)
                 features *= functional.interpolate(grid, scale_factor=BRICK)[
@@ -57,11 +58,10 @@ class Card:
     @torch.no_grad()
     def float32_result(self, noisy, sigma, rician):
         """What the trained module makes of one tile, with no TF32. `sigma` may be None."""
-        model = Denoiser.load(self.setting.model).to(self.setting.device)
+        model = load_model(self.setting.model).to(self.setting.device)
+        for network in unets_of(model):
+            network.forward = torch.autocast("cuda", enabled=False)(network.forward)
         image = torch.as_tensor(noisy, device=self.setting.device)[None, None]
-        live, kind = torch.ones_like(image), image.new_full((1,) * 5, rician)
+        level = None if sigma is None else torch.full_like(image, sigma)
         with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-            level = model.estimate_sigma(image, live, kind) if sigma is None else sigma * live
-            estimated = torch.full_like(kind, sigma is None)
-        result = model(image, live, kind, level, estimated)[0, 0]
-        return (result.clamp_min(0) if rician else result).cpu().numpy()
+            return denoise(model, image, level, rician)[0, 0].cpu().numpy()

@@ -4,24 +4,26 @@ import copy
 import math
 
 import torch
+from architectures import load_model
 from device import check_agreement, compiled, compute_type, kernel_ms, median_ms, served, tiles
 from peers import stock_unet
 
-from stillvox_models.denoiser import Denoiser
-from stillvox_models.unet import CONDITIONS, FEATURES
+from stillvox_models.unet import FEATURES
 
 
-def random_inputs(extent, device):
+def random_inputs(model, extent, device):
     dtype = compute_type(device)
     features = torch.randn(1, *extent, FEATURES, device=device, dtype=dtype).movedim(-1, 1)
-    return features, torch.rand(1, CONDITIONS, device=device)
+    return features, torch.rand(1, model.unet.embed.in_features, device=device)
 
 
 def operations_per_voxel(model):
-    """Two for each weight that a voxel meets, and for each key in its window. No padding counts."""
+    """Two for each weight that a real voxel meets, and each key in its window, without padding."""
     total = 0
     for name, weight in model.unet.named_parameters():
         words = name.split(".")
+        if words[0].startswith("complex"):
+            continue
         level = int(words[1]) + (words[2] in ("down", "up")) if words[0] == "levels" else 0
         if weight.dim() == 2 and words[-2] not in ("embed", "modulation"):
             total += 2 * weight.numel() / 8**level
@@ -35,7 +37,7 @@ def without_attention(model):
     manifest = copy.deepcopy(model.manifest)
     for level in manifest["unet"]["levels"]:
         level["heads"] = 0
-    plain = Denoiser(manifest)
+    plain = type(model)(manifest)
     plain.load_state_dict({k: v for k, v in model.state_dict().items() if ".attention." not in k})
     return plain
 
@@ -43,14 +45,14 @@ def without_attention(model):
 class Comparison:
     @torch.no_grad()
     def __init__(self, setting, attention):
-        model, folder = Denoiser.load(setting.model), setting.model
+        model, folder = load_model(setting.model), setting.model
         if not attention:
             model, folder = without_attention(model), setting.scratch / "without-attention"
             model.save(folder)
         extents = tiles(folder, setting.cube)
         self.seconds = setting.seconds
         self.operations = operations_per_voxel(model) * sum(map(math.prod, extents))
-        self.inputs = [random_inputs(extent, setting.device) for extent in extents]
+        self.inputs = [random_inputs(model, extent, setting.device) for extent in extents]
         ours = served(folder, setting.device)
         self.networks, self.error = {"ours": ours}, None
         if setting.peers:

@@ -65,10 +65,13 @@ int64_t Load(const std::string& folder, at::Device device) {
   const std::string bytes = ReadFile(path);
   const StoredTensors tensors = Checked(ParseSafetensors(bytes));
   const ModelSource source{manifest.info, path, tensors, device};
-  const auto* diffusion = std::get_if<imported::DiffusionUNetKind>(&manifest.kind);
-  Loaded().push_back(diffusion != nullptr
-                         ? NewDiffusionUNet(diffusion->unet, source)
-                         : NewUNet(std::get<residual_unet::Kind>(manifest.kind).unet, source));
+  if (const auto* diffusion = std::get_if<imported::DiffusionUNetKind>(&manifest.kind)) {
+    Loaded().push_back(NewDiffusionUNet(diffusion->unet, source));
+  } else if (const auto* adaptive = std::get_if<adaptive_unet::Kind>(&manifest.kind)) {
+    Loaded().push_back(NewUNet(adaptive->unet, source));
+  } else {
+    Loaded().push_back(NewUNet(std::get<residual_unet::Kind>(manifest.kind).unet, source));
+  }
   return std::ssize(Loaded()) - 1;
 }
 

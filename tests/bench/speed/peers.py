@@ -50,9 +50,15 @@ def with_plain_norms(network, layout=torch.channels_last_3d):
 
 
 def stock_unet(network, extents, dtype):
-    """Turns the default UNet, on its device, into its peer for tiles of these extents."""
+    """Turns a UNet, on its device, into its peer for tiles of these extents."""
     for index, level in enumerate(network.to(dtype).levels):
         halved = {tuple(length >> index for length in extent) for extent in extents}
         _replace(level, unet.Attention, lambda old, halved=halved: FlexAttention(old, halved))
     forward = with_plain_norms(network).forward
-    return lambda x, conditions, mask=None: forward(x.to(dtype), conditions.to(dtype))
+
+    def run(x, conditions, mask=None, complex_features=None):
+        # A caller's autocast would take the norms to float32.
+        with torch.autocast(x.device.type, enabled=False):
+            return forward(x.to(dtype), conditions.to(dtype))
+
+    return run

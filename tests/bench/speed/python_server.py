@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import torch
 import xxhash
+from architectures import denoise, load_model, unets_of
 from device import compiled, compute_type
 from peers import stock_unet
 
 from stillvox import _wire
-from stillvox_models.denoiser import Denoiser
 
 Request, Response = map(_wire.message_class, ["DenoiseRequest", "DenoiseResponse"])
 THREADS = 16
@@ -49,16 +49,10 @@ class PythonServer:
         _keep_freed_memory()
         torch.set_float32_matmul_precision("high")
         self.device = setting.device
-        model = Denoiser.load(setting.model).to(self.device).requires_grad_(False)
-        model.unet.forward = stock_unet(model.unet, [setting.cube], compute_type(self.device))
-
-        def denoise(image):
-            live, rician = (image != 0).float(), (image.min() >= 0).float().view((1,) * 5)
-            sigma = model.estimate_sigma(image, live, rician)
-            result = model(image, live, rician, sigma, torch.ones_like(rician))
-            return torch.where(rician > 0, result.clamp_min(0), result)
-
-        self.denoise = torch.no_grad()(compiled(denoise, self.device))
+        model = load_model(setting.model).to(self.device).requires_grad_(False)
+        for network in unets_of(model):
+            network.forward = stock_unet(network, [setting.cube], compute_type(self.device))
+        self.denoise = torch.no_grad()(compiled(lambda image: denoise(model, image), self.device))
         self.denoise(torch.rand(1, 1, *setting.cube, device=self.device))
         torch.cuda.empty_cache()
 

@@ -19,7 +19,7 @@ class Setting:
     seconds: float
     scratch: Path
     ants_python: Path
-    # A folder of the default model's architecture.
+    # The folder of either version of the default model, or of another of their architectures.
     model: Path
     # Whether torch.compile, the Python server, the echo and ANTs are measured too.
     peers: bool

@@ -40,8 +40,8 @@ STILLVOX_HOST_DEVICE CellSums FilterCell(const Work& work, int tile, float scale
     for (int r = 0; r < 2 * Row::kLength; ++r) {
       const int plane = r / Row::kLength;
       const int y = r % Row::kLength;
-      const Row row(work, tile, cell.x, cell.y * kCell + y - 1,
-                    cell.z * kCell + 2 * plane + dz - 1);
+      const Row row(work.image + work.QuadIndex(tile, 0), work.padded,
+                    {cell.x, cell.y * kCell + y - 1, cell.z * kCell + 2 * plane + dz - 1}, kDead);
       STILLVOX_UNROLL
       for (int x = 0; x < Row::kLength; ++x) planes[plane][y][x] = row.at[x] * scale;
       if (dz < 1 || dz > 2 || y < 1 || y > kCell) continue;

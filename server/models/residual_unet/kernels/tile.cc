@@ -16,16 +16,6 @@ using tile::Work;
 
 Status Error(const std::string& text) { return Status("tile: " + text); }
 
-std::string Show(const TileExtent& extent) {
-  return to_string(extent.x) + "x" + to_string(extent.y) + "x" + to_string(extent.z);
-}
-
-TileExtent InUnits(const TileExtent& extent, int side) {
-  return {CeilDiv(extent.x, side), CeilDiv(extent.y, side), CeilDiv(extent.z, side)};
-}
-
-int Count(const TileExtent& extent) { return extent.x * extent.y * extent.z; }
-
 bool IsAligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
 
 bool IsUsable(const void* pointer) { return pointer != nullptr && IsAligned(pointer); }

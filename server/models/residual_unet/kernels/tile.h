@@ -1,5 +1,5 @@
-// What the default model does to a batch of tiles before and after its UNet. docs/models.md gives
-// the steps, and models/stillvox_models/denoiser.py does the same arithmetic.
+// What a residual_unet model does to a batch of tiles before and after its UNet. docs/models.md
+// gives the steps, and models/stillvox_models/denoiser.py does the same arithmetic.
 //
 // Results are the same bits on every run, and a tile's do not depend on the other tiles. Calls are
 // thread-safe. The UNet's type is float32 on the CPU and float16 on CUDA.
@@ -12,14 +12,9 @@
 
 #include "kernels/common/types.h"
 #include "server/models/residual_unet/kernels/estimator.h"
+#include "server/models/tiles/tile_extent.h"
 
 namespace stillvox::kernels {
-
-struct TileExtent {
-  int x = 0;
-  int y = 0;
-  int z = 0;
-};
 
 // Its arrays are (z, y, x) without padding, in the image's units, and need no alignment. On CUDA
 // they lie in device memory or in page-locked host memory.

@@ -9,15 +9,6 @@
 
 #include "server/models/residual_unet/kernels/work.h"
 
-// An array stays in registers only if the loops over it are unrolled.
-#if defined(__CUDA_ARCH__)
-#define STILLVOX_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
-#define STILLVOX_UNROLL
-#else
-#define STILLVOX_UNROLL _Pragma("GCC unroll 16")
-#endif
-
 namespace stillvox::kernels::tile {
 
 // Relative to a tile's root mean square: the least sigma that the network is told of.
@@ -34,59 +25,6 @@ STILLVOX_HOST_DEVICE bool IsLive(float voxel) {
 STILLVOX_HOST_DEVICE bool IsAnyLive(const Quad& quad) {
   return IsLive(quad.at[0]) || IsLive(quad.at[1]) || IsLive(quad.at[2]) || IsLive(quad.at[3]);
 }
-
-// Keeps NaN, so that a broken network is seen.
-template <typename T>
-STILLVOX_HOST_DEVICE T Clamp(T value, T least, T most) {
-  return value < least ? least : value > most ? most : value;
-}
-
-STILLVOX_HOST_DEVICE bool Contains(const TileExtent& extent, int x, int y, int z) {
-  return x >= 0 && x < extent.x && y >= 0 && y < extent.y && z >= 0 && z < extent.z;
-}
-
-STILLVOX_HOST_DEVICE int Offset(const TileExtent& extent, int x, int y, int z) {
-  return (z * extent.y + y) * extent.x + x;
-}
-
-// The part of a quad that a tile's own, unpadded arrays hold.
-class Unpadded {
- public:
-  STILLVOX_HOST_DEVICE Unpadded(const TileExtent& extent, const Point& p)
-      : length_(Contains(extent, p.x * kCell, p.y, p.z) ? extent.x - p.x * kCell : 0),
-        offset_(length_ > 0 ? Offset(extent, p.x * kCell, p.y, p.z) : 0) {}
-
-  STILLVOX_HOST_DEVICE bool Has(int i) const { return i < length_; }
-
-  STILLVOX_HOST_DEVICE Quad Read(const float* array) const {
-    const float* first = array + offset_;
-    if (IsWhole(first)) return *reinterpret_cast<const Quad*>(first);
-    Quad quad;
-    STILLVOX_UNROLL
-    for (int i = 0; i < kCell; ++i) quad.at[i] = Has(i) ? first[i] : 0;
-    return quad;
-  }
-
-  STILLVOX_HOST_DEVICE void Write(const Quad& quad, float* array) const {
-    float* first = array + offset_;
-    if (IsWhole(first)) {
-      *reinterpret_cast<Quad*>(first) = quad;
-      return;
-    }
-    STILLVOX_UNROLL
-    for (int i = 0; i < kCell; ++i) {
-      if (Has(i)) first[i] = quad.at[i];
-    }
-  }
-
- private:
-  STILLVOX_HOST_DEVICE bool IsWhole(const float* first) const {
-    return length_ >= kCell && reinterpret_cast<uintptr_t>(first) % alignof(Quad) == 0;
-  }
-
-  int length_;
-  int offset_;
-};
 
 // Whether a voxel is in the tile and in a live brick.
 STILLVOX_HOST_DEVICE bool IsInside(const Work& work, int tile, int x, int y, int z) {
@@ -153,42 +91,6 @@ struct LoadPass {
   }
 };
 
-// The two cells whose centres a voxel lies between along one axis, and the second one's weight.
-struct Between {
-  STILLVOX_HOST_DEVICE Between(int voxel, int cells) {
-    const int shifted = voxel + kCell / 2;
-    low = Clamp(shifted / kCell - 1, 0, cells - 1);
-    high = Clamp(shifted / kCell, 0, cells - 1);
-    weight = (static_cast<float>(shifted % kCell) + 0.5F) / kCell;
-  }
-
-  int low;
-  int high;
-  float weight;
-};
-
-STILLVOX_HOST_DEVICE float Mix(float a, float b, float weight) {
-  return a * (1 - weight) + b * weight;
-}
-
-// Trilinear, between the cells' centres.
-STILLVOX_HOST_DEVICE Quad Upsample(const float* values, const TileExtent& cells, const Point& p) {
-  const Between y(p.y, cells.y);
-  const Between z(p.z, cells.z);
-  float column[3];
-  STILLVOX_UNROLL
-  for (int i = 0; i < 3; ++i) {
-    const int x = Clamp(p.x + i - 1, 0, cells.x - 1);
-    const auto plane = [&](int at) {
-      return Mix(values[Offset(cells, x, y.low, at)], values[Offset(cells, x, y.high, at)],
-                 y.weight);
-    };
-    column[i] = Mix(plane(z.low), plane(z.high), z.weight);
-  }
-  return {{Mix(column[0], column[1], 0.625F), Mix(column[0], column[1], 0.875F),
-           Mix(column[1], column[2], 0.125F), Mix(column[1], column[2], 0.375F)}};
-}
-
 STILLVOX_HOST_DEVICE float RelativeSigma(float sigma, const TileState& state) {
   return Clamp(sigma * state.scale, kLeastSigma, 1 / kLeastSigma);
 }
@@ -236,31 +138,6 @@ struct SigmaPass {
   PreparedTiles prepared;
 };
 
-// A quad of the workspace's image with the voxel on either side of it. Outside is dead.
-struct Row {
-  static constexpr int kLength = kCell + 2;
-
-  STILLVOX_HOST_DEVICE Row(const Work& work, int tile, int x, int y, int z) {
-    // Loads are clamped and not skipped, so that those of many rows can be under way at once.
-    const int near_y = Clamp(y, 0, work.padded.y - 1);
-    const int near_z = Clamp(z, 0, work.padded.z - 1);
-    const Quad* quad = work.image + work.QuadIndex(tile, 0) +
-                       ((near_z * work.padded.y + near_y) * work.cells.x + x);
-    const bool inside = near_y == y && near_z == z;
-    const int left = x > 0 ? 1 : 0;
-    const int right = x + 1 < work.cells.x ? 1 : 0;
-    const Quad middle = *quad;
-    const float before = quad[-left].at[kCell - 1];
-    const float after = quad[right].at[0];
-    at[0] = inside && left != 0 ? before : kDead;
-    STILLVOX_UNROLL
-    for (int i = 0; i < kCell; ++i) at[i + 1] = inside ? middle.at[i] : kDead;
-    at[kLength - 1] = inside && right != 0 ? after : kDead;
-  }
-
-  float at[kLength];
-};
-
 struct QuadFeatures {
   float at[kCell][TileBatch::kFeatures];
 };
@@ -276,7 +153,8 @@ STILLVOX_HOST_DEVICE QuadFeatures FeaturesOf(const Work& work, int index, const 
   int counts[Row::kLength] = {};
   STILLVOX_UNROLL
   for (int r = 0; r < 9; ++r) {
-    const Row row(work, index, p.x, p.y + r % 3 - 1, p.z + r / 3 - 1);
+    const Row row(work.image + work.QuadIndex(index, 0), work.padded,
+                  {p.x, p.y + r % 3 - 1, p.z + r / 3 - 1}, kDead);
     STILLVOX_UNROLL
     for (int i = 0; i < Row::kLength; ++i) {
       sums[i] += row.at[i] * state.scale;

@@ -8,10 +8,11 @@
 
 #include "kernels/common/types.h"
 #include "server/models/residual_unet/kernels/tile.h"
+#include "server/models/tiles/quads.h"
 
 namespace stillvox::kernels::tile {
 
-inline constexpr int kCell = TileBatch::kCell;
+static_assert(kCell == TileBatch::kCell);
 inline constexpr int kBrick = TileBatch::kBrick;
 // Sums are taken over chunks of this many quads, and then over a tile's chunks.
 inline constexpr int kChunk = 1024;
@@ -22,16 +23,6 @@ inline constexpr int kFilterTaps = 64;
 inline constexpr int kTaps = 27;
 // What the estimator mixes beside the filters' energies: level, coverage, noise model and a 1.
 inline constexpr int kExtraInputs = 4;
-
-// Four neighbours along x, which are one row of a cell: the unit of work on voxels.
-struct alignas(16) Quad {
-  float at[kCell];
-};
-
-struct alignas(8) Pair {
-  float first;
-  float second;
-};
 
 // A double holds the square of any float, so no intensity scale needs a pass of its own.
 struct alignas(16) Sums {
@@ -84,12 +75,6 @@ struct PackedLayout {
   }
 
   EstimatorShape shape;
-};
-
-struct Point {
-  int x;
-  int y;
-  int z;
 };
 
 // Every array has one tile's entries after another's.

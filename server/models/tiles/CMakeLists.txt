@@ -1,0 +1,1 @@
+stillvox_model_sources(TORCH tile_group.cc)
