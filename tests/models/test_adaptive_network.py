@@ -88,6 +88,7 @@ def make_cases():
         np.zeros((21, 30, 35), bool), (np.s_[:5, :13, :20], 1), (np.s_[11:, 19:, 27:], 1)
     )
     corners &= rng.random(corners.shape) < 0.9
+    turns = rng.uniform(-np.pi, np.pi, SHAPE)
     return {
         "plain": (magnitude, {}),
         "signed": (signed, {}),
@@ -119,6 +120,8 @@ def make_cases():
             edited(complex_image, (np.s_[:3], 0), *holes),
             {"sigma": sigma_map},
         ),
+        "random phase": ((complex_image * np.exp(1j * turns)).astype(np.complex64), {}),
+        "rough phase": ((complex_image * np.exp(0.55j * turns)).astype(np.complex64), {}),
         "complex masked": (scan(corners.shape), {"mask": corners}),
         "complex slice": (scan((1, 15, 9)), {"raw": True, "sigma": SIGMA}),
         "real as complex": (magnitude.astype(np.complex64), {}),
@@ -233,6 +236,14 @@ def test_each_tile_chooses_its_noise_model(client):
     for case in rician | {"signed", "negated", "complex", "signed as complex"}:
         chosen = client.run(messages(CASES[case][0])).summary.noise_model
         assert chosen == (RICIAN if case in rician else GAUSSIAN), case
+
+
+def test_a_random_phase_is_kept_and_its_magnitude_denoised_alone(client, device):
+    image, _ = CASES["random phase"]
+    denoised, sigma = in_server(client, image)
+    alone, _ = in_server(client, np.abs(image))
+    errors = np.abs(denoised - alone * image / np.abs(image)) / sigma
+    assert_small(errors, 2e-4 if device == "cpu" else 2e-2, "a random phase")
 
 
 def test_output_does_not_wait_for_the_noise_model(client):

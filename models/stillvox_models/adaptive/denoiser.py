@@ -24,6 +24,9 @@ CONDITIONS = 5 + 3 * LAGS
 _LEAST_SIGMA = 1e-4
 # In sigmas. An outlier moves its neighbours' detail by no more than a 27th of this.
 _LARGEST_STEP = 32
+# The share of its phasors' length that smoothing leaves a tile whose phase is not trusted, and one
+# whose phase is. A random phase leaves 0.1 to 0.3, and a smooth one at an SNR of 2 about 0.8.
+_INCOHERENT, _COHERENT = 0.35, 0.65
 
 
 class Prepared(NamedTuple):
@@ -33,7 +36,8 @@ class Prepared(NamedTuple):
     conditions: Tensor
     # One unit of the answer at each voxel: sigma, negated if the tile was, and 0 if not live.
     unit: Tensor
-    # Of a complex image: four more features, and the unit phasor that they are relative to.
+    # Of a complex image: four more features, and the phasor that they are relative to. Both are
+    # scaled by the trust in its phase.
     complex_features: Tensor | None = None
     reference: Tensor | None = None
 
@@ -64,6 +68,23 @@ def _detail(image: Tensor, live: Tensor, sigma: Tensor) -> Tensor:
     return total / (27 * box_mean(live, 3)).clamp_min(1) / sigma
 
 
+def _read_phase(
+    image: Tensor, live: Tensor, sigmas: Tensor, cells: Cells, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The trust in each tile's phase, from 0 to 1, its features, and its reference.
+
+    With no trust a tile is denoised exactly as its magnitude is, and keeps its phase.
+    """
+    direction, strength = _unit(image), sigmas * (sigmas.square() + 4).rsqrt()
+    smoothed = smooth_phasors(direction * strength, live)
+    length, reference = smoothed.abs(), _unit(smoothed)
+    left, whole = (weighted_mean(live_mean(x, cells.coverage), weights) for x in (length, strength))
+    trust = ((left / whole.clamp_min(TINY) - _INCOHERENT) / (_COHERENT - _INCOHERENT)).clamp(0, 1)
+    offset = (direction * reference.conj() - 1) * sigmas
+    features = [_compress(offset.real, 2), _compress(offset.imag, 2), length, strength]
+    return trust, _stack(features, live * trust), reference * trust
+
+
 def prepare(
     image: Tensor, live: Tensor, coils: Tensor, cells: Cells, sigma: Tensor, estimate: Estimate
 ) -> Prepared:
@@ -75,10 +96,12 @@ def prepare(
         weighted_mean(x.log(), weights).exp() for x in (cells.level.hypot(cell_sigma), cell_sigma)
     )
     # If sigma is less than the noise that the tile shows, the rest is to be kept.
-    excess = (weighted_mean(estimate.cell_sigma.clamp_min(TINY).log(), weights) - typical.log())
+    excess = weighted_mean(estimate.cell_sigma.clamp_min(TINY).log(), weights) - typical.log()
     # A tile and its negative are the same problem.
     sign = torch.where((coils == 0) & (weighted_mean(cells.polarity, weights) < -0.5), -1.0, 1.0)
-    relative, typical = ((x / scale).clamp(_LEAST_SIGMA, 1 / _LEAST_SIGMA) for x in (sigma, typical))
+    relative, typical = (
+        (x / scale).clamp(_LEAST_SIGMA, 1 / _LEAST_SIGMA) for x in (sigma, typical)
+    )
     x = ((image.abs() if image.is_complex() else sign * image) / scale).clamp(-1e12, 1e12)
     # Fine detail in units of sigma, which 16 bits would lose beside a bright image.
     detail = _detail(x, live, relative)
@@ -86,19 +109,13 @@ def prepare(
     nearness = floor / (x - detail * relative).hypot(floor).clamp_min(TINY)
     features = [_compress(x, 4), _compress(detail, 2), (relative / typical).clamp_max(16), nearness]
     level = typical.log().flatten(1) / 2 + 1
-    is_complex = torch.full_like(level, float(image.is_complex()))
-    conditions = [level, noise_model_conditions(coils), is_complex, 2 * estimate.autocorrelation]
-    conditions.append(4 * excess.clamp(0, 1).flatten(1))
-    prepared = Prepared(_stack(features, live), torch.cat(conditions, 1), sign * sigma * live)
-    if not image.is_complex():
-        return prepared
-
-    direction, strength = _unit(image), x / x.hypot(2 * relative)
-    smoothed = smooth_phasors(direction * strength, live)
-    reference = _unit(smoothed)
-    offset = (direction * reference.conj() - 1) * (x / relative)
-    features = [_compress(offset.real, 2), _compress(offset.imag, 2), smoothed.abs(), strength]
-    return prepared._replace(complex_features=_stack(features, live), reference=reference)
+    trust, of_phase, reference = torch.zeros_like(typical), None, None
+    if image.is_complex():
+        trust, of_phase, reference = _read_phase(image, live, x / relative, cells, weights)
+    conditions = [level, noise_model_conditions(coils), trust.flatten(1)]
+    conditions += [2 * estimate.autocorrelation, 4 * excess.clamp(0, 1).flatten(1)]
+    unit = sign * sigma * live
+    return Prepared(_stack(features, live), torch.cat(conditions, 1), unit, of_phase, reference)
 
 
 class AdaptiveDenoiser(StoredModel):

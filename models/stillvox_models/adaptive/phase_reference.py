@@ -36,6 +36,9 @@ def smooth_phasors(phasors: Tensor, live: Tensor) -> Tensor:
         step = step * (step.abs().square() + _WEAK_STEP**2).rsqrt()
         share = live / (1 + _shifted(live, axis, 1) + _shifted(live, axis, -1))
         for _ in range(_REPEATS):
-            ahead, behind = _shifted(result, axis, 1) * step.conj(), _shifted(result * step, axis, -1)
+            ahead, behind = (
+                _shifted(result, axis, 1) * step.conj(),
+                _shifted(result * step, axis, -1),
+            )
             result = (result + ahead + behind) * share
     return result

@@ -55,7 +55,7 @@ struct SubtractNoise {
         if (!changes[i]) continue;
         const Complex step = {InImageUnits(-along.at[i], sigma.at[i]),
                               InImageUnits(-across.at[i], sigma.at[i])};
-        const Complex reference = UnitPhasor(work.smoothed[0][at * kCell + i]);
+        const Complex reference = UnitPhasor(work.smoothed[0][at * kCell + i]) * state.trust;
         const Complex phase = UnitPhasor(Complex{real.at[i], imag.at[i]} + step * reference);
         imag.at[i] = result.at[i] * phase.imag;
         result.at[i] *= phase.real;

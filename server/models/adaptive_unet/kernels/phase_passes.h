@@ -1,5 +1,5 @@
-// A complex tile's smooth phase, and its features relative to that: phase_reference.py and the end
-// of `prepare`. These passes visit the padded tile's voxels, and axis 0 is x.
+// A complex tile's smooth phase, and its features relative to that: phase_reference.py and
+// `_read_phase`. All passes but FindTrust visit the padded tile's voxels, and axis 0 is x.
 #ifndef STILLVOX_SERVER_MODELS_ADAPTIVE_UNET_KERNELS_PHASE_PASSES_H_
 #define STILLVOX_SERVER_MODELS_ADAPTIVE_UNET_KERNELS_PHASE_PASSES_H_
 
@@ -15,6 +15,10 @@ namespace stillvox::kernels::adaptive {
 inline constexpr int kSquare = 7;
 // A mean step shorter than this is mostly noise, and the neighbour then counts for less.
 inline constexpr float kWeakStep = 0.02F;
+// The share of its phasors' length that smoothing leaves a tile whose phase is not trusted, and one
+// whose phase is.
+inline constexpr double kIncoherent = 0.35;
+inline constexpr double kCoherent = 0.65;
 
 STILLVOX_HOST_DEVICE Complex operator+(Complex a, Complex b) {
   return {a.real + b.real, a.imag + b.imag};
@@ -24,9 +28,10 @@ STILLVOX_HOST_DEVICE Complex operator*(Complex a, Complex b) {
   return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
 }
 STILLVOX_HOST_DEVICE Complex Conjugate(Complex a) { return {a.real, -a.imag}; }
+STILLVOX_HOST_DEVICE float Length(Complex a) { return std::hypot(a.real, a.imag); }
 
 STILLVOX_HOST_DEVICE Complex UnitPhasor(Complex a) {
-  const float size = std::hypot(a.real, a.imag);
+  const float size = Length(a);
   return size <= kTiny ? Complex{1, 0} : Complex{a.real / size, a.imag / size};
 }
 
@@ -152,6 +157,40 @@ struct SmoothPhasors {
   Complex* to;
 };
 
+// Compares the phasors' lengths before and after the smoothing, over the cells that hold tissue.
+struct FindTrust {
+  enum { kBefore, kAfter, kSums };
+
+  STILLVOX_HOST_DEVICE Sums<kSums> Visit(const Work& work, int tile, const TileState& state,
+                                         int index) const {
+    const float coverage = work.cell_values[work.CellIndex(tile, index)].coverage;
+    if (!state.complex || coverage == 0) return {};
+    const Point p = PointAt(work.cells, index);
+    float before = 0;
+    float after = 0;
+    STILLVOX_KEEP_LOOP
+    for (int r = 0; r < kCell * kCell; ++r) {
+      const int64_t first = work.QuadIndex(tile, Work::RowOfCell(p, r)) * kCell;
+      // Both are 0 where a voxel is not live.
+      STILLVOX_UNROLL
+      for (int i = 0; i < kCell; ++i) {
+        before += Length(work.phasors[first + i]);
+        after += Length(work.smoothed[0][first + i]);
+      }
+    }
+    const double weight = work.tissue_weights[work.CellIndex(tile, index)] / coverage;
+    return {{weight * before, weight * after}};
+  }
+
+  STILLVOX_HOST_DEVICE void Conclude(const Work& work, int tile, const Sums<kSums>& sums,
+                                     TileState& state) const {
+    const double left = sums.at[kBefore] > 0 ? sums.at[kAfter] / sums.at[kBefore] : 0;
+    state.trust =
+        static_cast<float>(Clamp((left - kIncoherent) / (kCoherent - kIncoherent), 0.0, 1.0));
+    work.inputs.conditions[tile * kConditions + kTrustCondition] = state.trust;
+  }
+};
+
 // They are zeros in a real tile, and the complex stem then adds nothing.
 template <typename T>
 struct WriteComplexFeatures {
@@ -163,10 +202,10 @@ struct WriteComplexFeatures {
       const Polar polar(work, tile, state, voxel);
       const Complex smoothed = work.smoothed[0][at];
       const Complex turned = polar.direction * Conjugate(UnitPhasor(smoothed));
-      features[0] = Compress((turned.real - 1) * polar.sigmas, 2);
-      features[1] = Compress(turned.imag * polar.sigmas, 2);
-      features[2] = std::hypot(smoothed.real, smoothed.imag);
-      features[3] = polar.strength;
+      features[0] = state.trust * Compress((turned.real - 1) * polar.sigmas, 2);
+      features[1] = state.trust * Compress(turned.imag * polar.sigmas, 2);
+      features[2] = state.trust * Length(smoothed);
+      features[3] = state.trust * polar.strength;
     }
     StoreAs<T>(features, work.inputs.complex_features, at * kFeatures);
   }

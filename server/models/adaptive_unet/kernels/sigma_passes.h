@@ -22,7 +22,7 @@ inline constexpr double kPriorWeight = 0.01;
 enum ConditionIndex {
   kLevelCondition,
   kNoiseModelConditions,
-  kComplexCondition = kNoiseModelConditions + kCellConditions,
+  kTrustCondition = kNoiseModelConditions + kCellConditions,
   kCorrelationConditions,
   kExcessCondition = kCorrelationConditions + kCorrelations,
 };
@@ -160,11 +160,12 @@ struct FindScale {
     const float darkness =
         Smaller(8 * Larger(sigma, cell.roughness) / Larger(cell.level, kTiny), 1e3F);
     const float square = darkness * darkness;
-    const double weight = cell.coverage * (1 / (1 + square * square) + 1e-3F);
+    const float weight = cell.coverage * (1 / (1 + square * square) + 1e-3F);
+    work.tissue_weights[work.CellIndex(tile, index)] = weight;
     const float estimate = Larger(work.cell_sigma[work.CellIndex(tile, index)], kTiny);
-    return {{weight, weight * std::log(std::hypot(cell.level, sigma)), weight * std::log(sigma),
-             weight * std::log(estimate), weight * cell.polarity,
-             double{mean} * cell.coverage * kCellVoxels}};
+    return {{weight, double{weight} * std::log(std::hypot(cell.level, sigma)),
+             double{weight} * std::log(sigma), double{weight} * std::log(estimate),
+             weight * cell.polarity, double{mean} * cell.coverage * kCellVoxels}};
   }
 
   STILLVOX_HOST_DEVICE void Conclude(const Work& work, int tile, const Sums<kSums>& sums,
@@ -178,7 +179,7 @@ struct FindScale {
     float* conditions = work.inputs.conditions + tile * kConditions;
     conditions[kLevelCondition] = std::log(state.typical) / 2 + 1;
     FindLive::WriteNoiseModel(state.coils, conditions + kNoiseModelConditions);
-    conditions[kComplexCondition] = state.complex ? 1 : 0;
+    conditions[kTrustCondition] = 0;
     // If sigma is less than the noise that the tile shows, the rest is to be kept.
     const double excess = sums.WeightedMean(kLogEstimate) - sums.WeightedMean(kLogSigma);
     conditions[kExcessCondition] = static_cast<float>(4 * Clamp(excess, 0.0, 1.0));

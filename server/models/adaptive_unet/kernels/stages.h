@@ -50,6 +50,7 @@ void Prepare(const Work& work, const Device& device) {
   SmoothPhasorsAlong<0>(work, device);
   SmoothPhasorsAlong<1>(work, device);
   SmoothPhasorsAlong<2>(work, device);
+  device.Reduce(cells, kCellChunk, FindTrust{});
   device.ForEach(Count(work.padded), WriteComplexFeatures<T>{});
 }
 

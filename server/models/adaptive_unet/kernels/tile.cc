@@ -64,6 +64,7 @@ class Plan {
     work_.cell_values = Take<Cell>(cells);
     for (Pair*& array : work_.votes) array = Take<Pair>(cells);
     work_.cell_sigma = Take<float>(cells);
+    work_.tissue_weights = Take<float>(cells);
     if (!batch.complex) return;
     work_.phasors = Take<Complex>(Count(batch.padded));
     work_.phase_steps = Take<Complex>(Count(batch.padded));

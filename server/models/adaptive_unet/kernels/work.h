@@ -107,6 +107,8 @@ struct TileState {
   float gain = 0;
   // The tissue's sigma in those units.
   float typical = 0;
+  // In its phase, from 0 to 1. With none it is denoised as its magnitude is, and keeps its phase.
+  float trust = 0;
 
   // On CUDA, counts the chunks of the running pass that have stored their sums.
   unsigned arrivals = 0;
@@ -192,6 +194,8 @@ struct Work {
   // A cell's weight times its vote, and that weight, which the smoothing passes back and forth.
   Pair* votes[2];
   float* cell_sigma;
+  // High where a cell is bright beside both its sigma and its own roughness.
+  float* tissue_weights;
   // Only in a complex batch, for each padded voxel. The smoothed phasors end in the first of
   // theirs.
   Complex* phasors;
