@@ -127,7 +127,7 @@ def test_every_kind_of_example_has_the_sigma_it_claims(tmp_path, device, shape, 
     deviations = [u[g].std() for u, g in zip(units, gaussian, strict=True) if g.sum() > 1000]
     assert len(deviations) > 10
     assert all(abs(deviation - 1) < 0.2 for deviation in deviations)
-    assert torch.stack(deviations).mean() == pytest.approx(1, abs=0.04)
+    assert float(torch.stack(deviations).mean()) == pytest.approx(1, abs=0.04)
 
 
 def test_an_example_s_noise_has_the_autocorrelation_it_claims(tmp_path, device):
