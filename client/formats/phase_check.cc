@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstdint>
 #include <numbers>
 #include <vector>
 
@@ -43,12 +44,31 @@ std::vector<float> SampleLines(const ArrayView& image) {
   return sample;
 }
 
+// How many values lie in the lowest and the highest 2% of the range, short of its very ends.
+struct Rims {
+  Rims(std::span<const float> sample, const Extremes& range) {
+    const double rim = 0.02 * range.span();
+    for (const float value : sample) {
+      bottom += value > range.lowest && value < range.lowest + rim ? 1 : 0;
+      top += value < range.highest && value > range.highest - rim ? 1 : 0;
+    }
+  }
+
+  // The two ends of a phase's range are one angle, so they are about as dense. A fitted map lies at
+  // one end, and each of its wild values that reaches the other looks like a wrap and a wrap back.
+  bool AreLopsided() const { return std::max(bottom, top) > 30 * (std::min(bottom, top) + 1); }
+
+  int64_t bottom = 0;
+  int64_t top = 0;
+};
+
 double Wrap(double turns) { return turns - std::rint(turns); }
 
 // Takes the range for one turn, and looks at jumps of over half of it whose sides have a steady
 // slope. In a phase the jump continues that slope. At an edge in anatomy it does not, and in
 // uniform noise, such as the air of an MP2RAGE UNI image, it does so only by chance.
-bool HasWraps(std::span<const float> sample, const Extremes& range, double roughest) {
+bool HasWraps(std::span<const float> sample, const Extremes& range, const Rims& rims,
+              double roughest) {
   double wraps = 0;
   double chance = 0;
   double errors = 0;
@@ -68,6 +88,7 @@ bool HasWraps(std::span<const float> sample, const Extremes& range, double rough
       jumps += std::abs(step) > 0.5 ? 1 : 0;
       steps[i] = Wrap(step);
     }
+    if (jumps > 1 && rims.AreLopsided()) continue;
     const auto [first, before, across, after, last] = steps;
     const double bend = Wrap(after - before);
     const double slope = Wrap(before + bend / 2);
@@ -93,20 +114,15 @@ bool HasWraps(std::span<const float> sample, const Extremes& range, double rough
 }
 
 // 0 to 4095 is not among the ranges: magnitudes and UNI images fill it too.
-bool FillsAPhasesRange(std::span<const float> sample, const Extremes& range) {
+bool FillsAPhasesRange(std::span<const float> sample, const Extremes& range, const Rims& rims) {
   const auto filled = [&](const PhaseRange& known) { return known.FilledBy(range, 0.996); };
   if (std::ranges::none_of(std::array{kRadians, kPositiveRadians, kSiemensRescaled, kMilliradians},
                            filled)) {
     return false;
   }
   // A signed map thins out towards its extremes, or piles up at them if it was clipped.
-  const double rim = 0.02 * range.span();
-  const auto between = [&](double low, double high) {
-    return std::ranges::count_if(sample, [=](float v) { return v > low && v < high; });
-  };
-  const auto top = between(range.highest - rim, range.highest);
-  return std::min(between(range.lowest, range.lowest + rim), top) >= 20 &&
-         top > std::ranges::count(sample, range.highest);
+  return std::min(rims.bottom, rims.top) >= 20 &&
+         rims.top > std::ranges::count(sample, range.highest);
 }
 
 }  // namespace
@@ -115,9 +131,12 @@ PhaseSign FindPhaseSign(const ArrayView& image) {
   if (image.type == VoxelType::kComplex64) return PhaseSign::kNone;
   const std::vector<float> sample = SampleLines(image);
   const Extremes range = Extremes::Of(sample);
+  const Rims rims(sample, range);
   // The stricter limit finds a few clean wraps beside much noisy air, and the other noisy wraps.
-  if (HasWraps(sample, range, 0.04) || HasWraps(sample, range, 0.12)) return PhaseSign::kWraps;
-  return FillsAPhasesRange(sample, range) ? PhaseSign::kRange : PhaseSign::kNone;
+  if (HasWraps(sample, range, rims, 0.04) || HasWraps(sample, range, rims, 0.12)) {
+    return PhaseSign::kWraps;
+  }
+  return FillsAPhasesRange(sample, range, rims) ? PhaseSign::kRange : PhaseSign::kNone;
 }
 
 }  // namespace stillvox::client

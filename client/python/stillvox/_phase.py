@@ -68,7 +68,7 @@ def _wrap(turns: Array) -> Array:
     return wrapped
 
 
-def _has_wraps(samples: list[Array], lowest: float, highest: float) -> bool:
+def _has_wraps(samples: list[Array], lowest: float, highest: float, lopsided: bool) -> bool:
     found = []
     for lines in samples:
         jumps = np.flatnonzero(np.abs(lines[:, 3:-2] - lines[:, 2:-3]) > (highest - lowest) / 2)
@@ -86,7 +86,7 @@ def _has_wraps(samples: list[Array], lowest: float, highest: float) -> bool:
     dithered = (np.abs(np.diff(runs)) > (highest - lowest) / 2).sum(1) > 1
     allowance = np.where(dithered, 2, 1) * np.abs(bend) + 0.5 * np.abs(slope)
     for roughest in 0.04, 0.12:
-        steady = sloped & (roughness < roughest)
+        steady = sloped & (roughness < roughest) & ~(dithered & lopsided)
         wraps = steady & ~clipped & (error < 0.1)
         chance = (steady & (clipped | (error > 0.3))).sum() / 2
         enough = max(8, 1.5 * chance, chance + 6 * math.sqrt(1.5 * chance))
@@ -106,13 +106,14 @@ def phase_sign(image: Array) -> str | None:
         values = values[np.isfinite(values)]
         if not len(values) or (lowest := float(values.min())) == (highest := float(values.max())):
             return None
-        if _has_wraps(samples, lowest, highest):
+        rim = 0.02 * (highest - lowest)
+        bottom = np.count_nonzero((values > lowest) & (values < lowest + rim))
+        top = np.count_nonzero((values < highest) & (values > highest - rim))
+        lopsided = bool(max(bottom, top) > 30 * (min(bottom, top) + 1))
+        if _has_wraps(samples, lowest, highest, lopsided):
             return "wraps"
     if not any(known.filled_by(lowest, highest, 0.996) for known in _RANGES[:4]):
         return None
-    rim = 0.02 * (highest - lowest)
-    bottom = np.count_nonzero((values > lowest) & (values < lowest + rim))
-    top = np.count_nonzero((values < highest) & (values > highest - rim))
     dense = min(bottom, top) >= 20 and top > np.count_nonzero(values == highest)
     return "range" if dense else None
 
