@@ -21,15 +21,23 @@ constexpr double kBrightQuantile = 0.995;
 // Air reaches up to this many times the floor. For Rayleigh noise that is 4.7 standard deviations
 // of a cell above the mean, and the level of tissue whose signal is 1.2 sigma.
 constexpr float kAirOverFloor = 1.4F;
-// A scanner's noise is uneven, and has ghosts in it, so air also reaches to this share of the
-// tissue.
+// A scanner's noise is uneven, so air may reach to this share of the bright tissue. Under a surface
+// coil so does dim tissue. Air therefore ends this many of the floor's standard deviations above
+// it, unless the brighter cells are as rough as noise too.
 constexpr float kAirOverBright = 0.03F;
+constexpr float kDeviationsOfAir = 3;
 constexpr float kLeastContrast = 1.5F;
 // Roughness is 1.41 for Gaussian noise, 0.59 for Rayleigh noise and 0.45 for a signal of 2 sigma.
 // The sum of squares of many coils is smoother, so a floor that is very dark needs less.
 constexpr float kNoiseRoughness = 0.45F;
 constexpr float kDarkNoiseRoughness = 0.1F;
 constexpr float kDarkContrast = 12;
+// The mean difference of two Gaussian samples, in standard deviations.
+constexpr float kMeanDifference = 1.13F;
+// Dim tissue can be as dark and as smooth as such a floor, but it brightens gradually, where air
+// ends at the skin. This share of the rises from the floor to kRise times the air must be abrupt.
+constexpr float kLeastAbruptShare = 0.4F;
+constexpr float kRise = 3;
 
 constexpr int64_t kLevelSamples = 1 << 14;
 constexpr int64_t kRoughnessSamples = 256;
@@ -187,6 +195,38 @@ float ForegroundFinder::Roughness(const Box& box) const {
   return size > 0 ? static_cast<float>(difference / size) : 0;
 }
 
+float ForegroundFinder::RoughnessQuantile(std::span<const int64_t> cells, double share) const {
+  std::vector<float> values;
+  const auto step = kernels::CeilDiv<int64_t>(std::ssize(cells), kRoughnessSamples);
+  for (int64_t i = 0; i < std::ssize(cells); i += step) {
+    values.push_back(Roughness(VoxelsOf(CellAt(cells[i]))));
+  }
+  return values.empty() ? 0 : Quantile(values, share);
+}
+
+bool ForegroundFinder::EndsAbruptly(float floor, float air) const {
+  int64_t rises = 0;
+  int64_t abrupt = 0;
+  const auto follow = [&](int64_t first, int64_t stride, int64_t length) {
+    int64_t last_on_floor = -1;
+    for (int64_t i = 0; i < length; ++i) {
+      const float level = levels_[first + i * stride];
+      if (level <= air) {
+        // What is far darker may be the true air, whose edge says nothing of this floor.
+        last_on_floor = level > floor / 2 ? i : -1;
+      } else if (level > kRise * air && last_on_floor >= 0) {
+        ++rises;
+        abrupt += static_cast<int64_t>(i - std::exchange(last_on_floor, -1) <= 2);
+      }
+    }
+  };
+  ForEachLine(cells_, [&](int64_t first, int64_t stride, int64_t length) {
+    follow(first, stride, length);
+    follow(first + (length - 1) * stride, -stride, length);
+  });
+  return abrupt > kLeastAbruptShare * rises;
+}
+
 // Cells up to this level are air. Zero unless the volume clearly has air with noise in it.
 float ForegroundFinder::AirLevel() const {
   int64_t step = kernels::CeilDiv(cells_.voxels(), kLevelSamples);
@@ -204,17 +244,27 @@ float ForegroundFinder::AirLevel() const {
   if (samples.empty()) return 0;
   const float floor = Quantile(values, kFloorQuantile);
   const float bright = Quantile(values, kBrightQuantile);
-  const float air = std::max(kAirOverFloor * floor, kAirOverBright * bright);
-  if (bright < kLeastContrast * air) return 0;
+  const float highest = std::max(kAirOverFloor * floor, kAirOverBright * bright);
+  if (bright < kLeastContrast * highest) return 0;
 
-  std::erase_if(samples, [&](int64_t i) { return levels_[i] > air; });
-  values.clear();
-  step = kernels::CeilDiv<int64_t>(std::ssize(samples), kRoughnessSamples);
-  for (int64_t i = 0; i < std::ssize(samples); i += step) {
-    values.push_back(Roughness(VoxelsOf(CellAt(samples[i]))));
+  const auto roughness_between = [&](float low, float high, double share) {
+    std::vector<int64_t> band;
+    std::ranges::copy_if(samples, std::back_inserter(band),
+                         [&](int64_t i) { return levels_[i] > low && levels_[i] <= high; });
+    return RoughnessQuantile(band, share);
+  };
+  const float roughness = roughness_between(0, kAirOverFloor * floor, 0.5);
+  if (roughness <= (bright > kDarkContrast * floor ? kDarkNoiseRoughness : kNoiseRoughness)) {
+    return 0;
   }
-  const float least = bright > kDarkContrast * floor ? kDarkNoiseRoughness : kNoiseRoughness;
-  return Quantile(values, 0.5) > least ? air : 0;
+  const float deviation = floor * roughness / kMeanDifference;
+  float air = std::clamp(floor + kDeviationsOfAir * deviation, kAirOverFloor * floor, highest);
+  while (air < highest) {
+    const float next = std::min(kAirOverFloor * air, highest);
+    if (roughness_between(air, next, 0.25) <= kNoiseRoughness) break;
+    air = next;
+  }
+  return roughness > kNoiseRoughness || EndsAbruptly(floor, air) ? air : 0;
 }
 
 void ForegroundFinder::MarkTissue() {

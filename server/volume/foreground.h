@@ -39,6 +39,9 @@ class ForegroundFinder {
   std::pair<int, int> CountNeighbours(int64_t index, float level) const;
   void MeasureLayer();
   float Roughness(const Box& box) const;
+  // Zero if there are no cells.
+  float RoughnessQuantile(std::span<const int64_t> cells, double share) const;
+  bool EndsAbruptly(float floor, float air) const;
   float AirLevel() const;
   void MarkTissue();
 

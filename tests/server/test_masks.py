@@ -78,10 +78,14 @@ def test_without_a_mask_every_voxel_is_inside(client):
     assert (client.denoise(noisy(*SHAPE), outputs=outputs("mask")).output() == 1).all()
 
 
-def coils(count):
+def coils(count, signal=2 * CLEAN):
     noise = 20 * np.random.default_rng(0).standard_normal((2 * count, *SHAPE), np.float32)
-    noise[0] += 2 * CLEAN
+    noise[0] += signal
     return np.linalg.norm(noise, axis=0)
+
+
+# From 0 to 1 along the first axis.
+DEPTH = np.linspace(0, 1, SHAPE[0], dtype=np.float32)[:, None, None]
 
 
 RICIAN = add_noise(CLEAN, 100, rician=True)
@@ -91,6 +95,9 @@ WITH_AIR = {
     "signed": add_noise(-CLEAN, 100),
     "complex": (add_noise(0 * CLEAN, 100) + 1j * add_noise(CLEAN, 100)[::-1]).astype("complex64"),
     "eight coils": coils(8),
+    "surface coil": coils(1, 0.1 * CLEAN * 2000**DEPTH),
+    "eight surface coils": coils(8, 0.2 * CLEAN * 2000**DEPTH),
+    "uneven noise": add_noise(CLEAN, 1, rician=True) * (1 + 9 * DEPTH * ~HEAD),
     "int16": add_noise(CLEAN, 100).astype("int16"),
     "coarse integers": np.round(RICIAN / 60).astype("uint16"),
     "float16": RICIAN.astype("float16"),
@@ -115,6 +122,9 @@ NO_AIR = {
     "noise alone": add_noise(0 * CLEAN, 1, rician=True),
     "dim tissue all round": add_noise(CLEAN + 150, 40, rician=True),
     "dark tissue all round": add_noise(CLEAN + 40, 2, rician=True),
+    "tissue fading from a coil": coils(1, 120 * 40**DEPTH),
+    "tissue fading from eight coils": coils(8, 150 * 100**DEPTH),
+    "tissue fading to a plateau": coils(1, 150 + 6000 * np.exp(-8 * DEPTH)),
     "air below zero": add_noise(CLEAN - 1000, 30),
     "one voxel": np.ones((1, 1, 1), np.float32),
     "one row": noisy(1, 1, 500),
@@ -124,6 +134,11 @@ NO_AIR = {
 @pytest.mark.parametrize("case", NO_AIR)
 def test_in_doubt_everything_is_kept(client, case):
     assert found(client, NO_AIR[case]).all()
+
+
+def test_a_sliver_of_air_does_not_make_air_of_dim_tissue(client):
+    signal = np.broadcast_to(120 * 40**DEPTH * (DEPTH < 0.92), SHAPE)
+    assert found(client, coils(1, signal))[signal > 0].all()
 
 
 @pytest.mark.parametrize("axis", range(3))
