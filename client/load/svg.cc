@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
@@ -50,11 +52,23 @@ Ticks EvenTicks(double most) {
   return ticks;
 }
 
+// A label may hold a file's name, and so any bytes. XML takes only UTF-8, and not all of that.
+std::string Escape(const std::string& text) {
+  using Json = nlohmann::json;
+  constexpr char kReplacement[] = "\uFFFD";
+  std::string valid = Json::parse(Json(text).dump(-1, ' ', false, Json::error_handler_t::replace));
+  std::ranges::replace_if(valid, absl::ascii_iscntrl, ' ');
+  return absl::StrReplaceAll(valid, {{"&", "&amp;"},
+                                     {"<", "&lt;"},
+                                     {">", "&gt;"},
+                                     {"\uFFFE", kReplacement},
+                                     {"\uFFFF", kReplacement}});
+}
+
 std::string Text(double x, double y, const char* anchor, const std::string& text,
                  const char* colour = "#222") {
   return absl::StrFormat("<text x='%.1f' y='%.1f' text-anchor='%s' fill='%s'>%s</text>\n", x, y,
-                         anchor, colour,
-                         absl::StrReplaceAll(text, {{"&", "&amp;"}, {"<", "&lt;"}}));
+                         anchor, colour, Escape(text));
 }
 
 std::string Draw(const Chart& chart) {

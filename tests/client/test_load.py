@@ -1,5 +1,6 @@
 """stillvox-load, against servers whose pace and answers are known."""
 
+import os
 import subprocess
 from xml.etree import ElementTree
 
@@ -29,6 +30,16 @@ def test_a_mix_is_sent_as_asked_and_reported_three_ways(bin_dir, fake_server, tm
     assert seen.count((270, "urgent")) == second["ok"] + 3
     labels = [node.text for node in ElementTree.parse(tmp_path / "plot.svg").iter()]
     assert all(kind in labels and kind in load.output for kind in kinds)
+
+
+def test_the_plot_is_xml_whatever_a_file_is_called(bin_dir, fake_server, tmp_path):
+    name = os.fsdecode("<a>&]]>é\x1b\uffff".encode() + b"\xfc.raw")
+    (tmp_path / name).write_bytes(bytes(4 * 8**3))
+    command = [bin_dir / "stillvox-load", "--server", fake_server().address, "--plot", "plot.svg"]
+    command += ["--job", f"8,image={name}", "--count", "3", "--warmup", "0"]
+    subprocess.run(command, cwd=tmp_path, capture_output=True, check=True)
+    labels = [node.text for node in ElementTree.parse(tmp_path / "plot.svg").iter()]
+    assert "8,image=<a>&]]>é \ufffd\ufffd.raw" in labels
 
 
 def test_open_loop_latency_counts_from_the_scheduled_send(bin_dir, fake_server):
