@@ -1,6 +1,8 @@
 # The client library sees gRPC only: no torch and no CUDA. include/ holds its public headers.
+find_package(OpenSSL 3 REQUIRED)
 stillvox_library(stillvox_client
-  SOURCES buffer_pool.cc chunk_codec.cc client.cc endpoint.cc job.cc protocol.cc retry.cc validate.cc
+  SOURCES buffer_pool.cc chunk_codec.cc client.cc credentials.cc endpoint.cc job.cc protocol.cc
+          retry.cc validate.cc
   PUBLIC absl::status absl::status_builder absl::statusor absl::strings absl::time Threads::Threads
-  PRIVATE stillvox_checksum stillvox_proto)
+  PRIVATE stillvox_checksum stillvox_proto OpenSSL::SSL)
 target_include_directories(stillvox_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)

@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/time/clock.h"
 #include "client/library/buffer_pool.h"
+#include "client/library/credentials.h"
 #include "client/library/endpoint.h"
 #include "client/library/errors.h"
 #include "client/library/protocol.h"

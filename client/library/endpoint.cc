@@ -8,33 +8,22 @@
 #include <grpcpp/security/credentials.h>
 
 #include <array>
-#include <cstdio>
 #include <cstring>
 #include <thread>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "client/library/credentials.h"
 #include "client/library/errors.h"
 #include "client/library/validate.h"
 
 namespace stillvox::client {
 namespace {
 
-absl::StatusOr<std::string> ReadPem(std::string_view what, const std::string& path) {
-  if (path.empty()) return "";
-  ABSL_ASSIGN_OR_RETURN(std::string text, ReadCredential(what, path));
-  if (!absl::StrContains(text, "-----BEGIN ")) return Invalid(what, " ", path, " is not PEM");
-  return text;
-}
-
 absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> Credentials(const TlsOptions& tls) {
   if (!UsesTls(tls)) return grpc::InsecureChannelCredentials();
-  grpc::SslCredentialsOptions ssl;
-  ABSL_ASSIGN_OR_RETURN(ssl.pem_root_certs, ReadPem("the CA file", tls.ca_file));
-  ABSL_ASSIGN_OR_RETURN(ssl.pem_cert_chain, ReadPem("the certificate", tls.cert_file));
-  ABSL_ASSIGN_OR_RETURN(ssl.pem_private_key, ReadPem("the key", tls.key_file));
-  return grpc::SslCredentials(ssl);
+  ABSL_ASSIGN_OR_RETURN(const TlsFiles files, ReadTlsFiles(tls));
+  return grpc::SslCredentials({files.authorities, files.key, files.chain});
 }
 
 grpc::ChannelArguments Arguments(const std::string& address, const Options& options) {
@@ -185,22 +174,6 @@ class Stream {
 };
 
 }  // namespace
-
-absl::StatusOr<std::string> ReadCredential(std::string_view what, const std::string& path) {
-  constexpr size_t kLimit = size_t{4} << 20;
-  const auto close = [](FILE* file) { std::fclose(file); };
-  const std::unique_ptr<FILE, decltype(close)> file(std::fopen(path.c_str(), "re"), close);
-  std::string text;
-  std::array<char, 4096> block;
-  while (file && !std::feof(file.get()) && !std::ferror(file.get())) {
-    text.append(block.data(), std::fread(block.data(), 1, block.size(), file.get()));
-    if (text.size() > kLimit) return Invalid(what, " ", path, " is larger than 4 MiB");
-  }
-  if (!file || std::ferror(file.get())) {
-    return absl::ErrnoToStatus(errno, absl::StrCat("cannot read ", what, " ", path));
-  }
-  return text;
-}
 
 absl::StatusOr<Endpoint> Endpoint::Create(const std::string& address, const Options& options) {
   ABSL_ASSIGN_OR_RETURN(const auto credentials, Credentials(options.tls));

@@ -67,9 +67,6 @@ class Endpoint {
   std::shared_ptr<BufferPool> chunks_ = std::make_shared<BufferPool>(size_t{32} << 20);
 };
 
-// The contents of a small file, such as a certificate or a token.
-absl::StatusOr<std::string> ReadCredential(std::string_view what, const std::string& path);
-
 }  // namespace stillvox::client
 
 #endif  // STILLVOX_CLIENT_LIBRARY_ENDPOINT_H_

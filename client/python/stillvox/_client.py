@@ -16,7 +16,7 @@ import numpy as np
 from google.protobuf import wrappers_pb2
 from numpy.typing import NDArray
 
-from stillvox import _arrays, _grids, _wire
+from stillvox import _arrays, _grids, _tls, _wire
 from stillvox._job import Attempt, Job, layout_of, refuse_phase
 from stillvox._phase import PhasePair
 from stillvox._retry import RetryState
@@ -49,14 +49,9 @@ def _open_channel(address: str, tls: Tls | None) -> grpc.Channel:
         options["grpc.enable_http_proxy"] = 0
     if tls is None:
         return grpc.insecure_channel(address, list(options.items()))
-    if (tls.cert is None) != (tls.key is None):
-        raise ValueError("mutual TLS needs both a certificate and its key")
     if tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
-    pems = [
-        None if path is None else Path(path).read_bytes() for path in (tls.ca, tls.key, tls.cert)
-    ]
-    return grpc.secure_channel(address, grpc.ssl_channel_credentials(*pems), list(options.items()))
+    return grpc.secure_channel(address, _tls.credentials(tls), list(options.items()))
 
 
 @dataclasses.dataclass
