@@ -31,6 +31,19 @@ def test_the_descriptor_is_the_protocols(root, tmp_path):
     assert shipped == (tmp_path / "now").read_bytes(), "regenerate it as stillvox/_wire.py says"
 
 
+@pytest.mark.parametrize("timeout", [float("inf"), 1e300, 1e10])
+def test_a_vast_timeout_is_none(client, timeout):
+    assert client.denoise(noise(3, 3, 3), timeout=timeout).shape == (3, 3, 3)
+    assert client.models(timeout)
+
+
+def test_a_timeout_that_is_no_time(client):
+    with pytest.raises(ValueError, match="NaN"):
+        client.denoise(noise(3, 3, 3), timeout=float("nan"))
+    with pytest.raises(stillvox.StillvoxError, match="DEADLINE_EXCEEDED"):
+        client.models(-float("inf"))
+
+
 def test_importing_the_package_loads_no_grpc():
     code = "import stillvox, sys; sys.exit('grpc' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

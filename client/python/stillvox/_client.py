@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -52,6 +53,13 @@ def _open_channel(address: str, tls: Tls | None) -> grpc.Channel:
     if tls.server_name:
         options["grpc.ssl_target_name_override"] = tls.server_name
     return grpc.secure_channel(address, _tls.credentials(tls), list(options.items()))
+
+
+def _bounded(timeout: float | None) -> float | None:
+    """None for a timeout of years, whose deadline would overflow gRPC's clock into the past."""
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("the timeout is NaN; give seconds, or None for no limit")
+    return None if timeout is None or timeout > 1e8 else max(timeout, 0)
 
 
 @dataclasses.dataclass
@@ -228,7 +236,7 @@ class Client:
         for channel in self._channels:
             check: Any = channel.unary_unary("/grpc.health.v1.Health/Check")
             try:
-                reply = check(request, timeout=timeout, metadata=self._metadata())
+                reply = check(request, timeout=_bounded(timeout), metadata=self._metadata())
             except grpc.RpcError:
                 continue
             if wrappers_pb2.Int32Value.FromString(reply).value == 1:
@@ -245,6 +253,7 @@ class Client:
         return (("authorization", f"Bearer {token}"),)
 
     def _with_retries(self, try_once: Callable[[_Try], T], timeout: float | None) -> T:
+        timeout = _bounded(timeout)
         deadline = None if timeout is None else time.monotonic() + timeout
         state = RetryState(self._retry, len(self._channels))
         first = next(self._turns)

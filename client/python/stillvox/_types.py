@@ -111,7 +111,7 @@ class JobOptions(TypedDict, total=False):
     request_id: str
     """Names the job in the server's log."""
     timeout: float | None
-    """Seconds for the whole call, retries included."""
+    """Seconds for the whole call, retries included. None and infinity set no limit."""
     progress: Callable[[Progress], object] | None
     """Called on the caller's thread. An exception from it cancels the job."""
 
