@@ -25,15 +25,18 @@ absl::StatusOr<Service> Connection::Connect() {
     options = {.addresses = {std::move(address)}, .retry = options.retry};
   }
   ABSL_ASSIGN_OR_RETURN(Client client, Client::Create(options));
-  ABSL_ASSIGN_OR_RETURN(std::vector<ModelInfo> models,
-                        client.ListModels({.timeout = absl::Seconds(30), .stop = stop_}));
-  return Service{std::move(client), std::move(models)};
+  absl::StatusOr<std::vector<ModelInfo>> models = client.ListModels({settings_.timeout, stop_});
+  ABSL_RETURN_IF_ERROR(CheckLost(models.status()));
+  ABSL_RETURN_IF_ERROR(models.status());
+  return Service{std::move(client), *std::move(models)};
 }
 
-absl::Status Connection::Explain(const absl::Status& status) const {
-  if (!absl::IsUnavailable(status) || !settings_.options.addresses.empty()) return status;
-  return absl::UnavailableError(
-      absl::StrCat(status.message(), "\nThe private server's log ends:\n", server_.LogTail()));
+absl::Status Connection::CheckLost(const absl::Status& status) const {
+  const bool unanswered = absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status);
+  if (!unanswered || !settings_.options.addresses.empty() || !server_.HasEnded()) {
+    return absl::OkStatus();
+  }
+  return absl::UnavailableError("the private server has died: " + server_.DescribeEnd());
 }
 
 }  // namespace stillvox::client

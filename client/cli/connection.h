@@ -16,6 +16,8 @@ struct ConnectionSettings {
   Options options = {.addresses = {}};
   std::string device;
   std::string models;
+  // For the first answer, once the server is up.
+  absl::Duration timeout = absl::Seconds(30);
 };
 
 struct Service {
@@ -33,8 +35,8 @@ class Connection {
   absl::Status Start();
   // The first call waits for the server's answer. Thread-safe.
   const absl::StatusOr<Service>& Get();
-  // Adds a private server's last words to an error that suggests it has died.
-  absl::Status Explain(const absl::Status& status) const;
+  // If a call failed because the private server is gone, the error to tell instead. Otherwise OK.
+  absl::Status CheckLost(const absl::Status& status) const;
 
  private:
   absl::StatusOr<Service> Connect();

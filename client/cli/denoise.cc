@@ -147,7 +147,10 @@ class Batch {
     const absl::StatusOr<Result> result = service->client.Denoise(
         job, {settings_.timeout, stop_,
               [&](const Progress& progress) { console_.SetProgress(index, progress.Fraction()); }});
-    if (!result.ok()) return About(task.input, connection_.Explain(result.status()));
+    if (const absl::Status lost = connection_.CheckLost(result.status()); !lost.ok()) {
+      return GiveUp(lost);
+    }
+    if (!result.ok()) return About(task.input, result.status());
 
     OutputFiles files;
     ABSL_RETURN_IF_ERROR(WriteOutputs(task, inputs, encodings, job, *result, files));

@@ -238,6 +238,7 @@ int Main(int argc, char** argv) {
 
   absl::InitializeLog();
   KeepFreedMemory();
+  server.timeout = std::min(server.timeout, settings.timeout);
   const std::stop_token stop = StopOnSignal();
   Connection connection(server, stop);
   const bool succeeded = denoise  ? DenoiseFiles(settings, connection, stop)

@@ -14,6 +14,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "absl/time/clock.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -88,7 +89,7 @@ absl::StatusOr<std::string> PrivateServer::AwaitAddress(const std::stop_token& s
     if (poll(&ready, 1, /*timeout=*/100) <= 0) continue;
     char letter = 0;
     if (read(output_.get(), &letter, 1) != 1) {
-      return absl::UnavailableError("the private server did not start:\n" + LogTail());
+      return absl::UnavailableError("the private server did not start: " + DescribeEnd());
     }
     line += letter;
   }
@@ -97,6 +98,28 @@ absl::StatusOr<std::string> PrivateServer::AwaitAddress(const std::stop_token& s
     return absl::InternalError("the private server said: " + line);
   }
   return words[2];
+}
+
+bool PrivateServer::HasEnded() const {
+  pollfd hung_up{output_.get(), 0, 0};
+  return poll(&hung_up, 1, /*timeout=*/100) > 0;
+}
+
+std::string PrivateServer::DescribeEnd() const {
+  // A process closes its files a moment before its end can be seen.
+  siginfo_t end = {};
+  for (int tries = 0; tries < 50; ++tries) {
+    if (waitid(P_PID, pid_, &end, WEXITED | WNOHANG | WNOWAIT) != 0 || end.si_pid != 0) break;
+    absl::SleepFor(absl::Milliseconds(20));
+  }
+  std::string how = "it is exiting";
+  if (end.si_code == CLD_EXITED) {
+    how = absl::StrCat("it exited with status ", end.si_status);
+  } else if (end.si_pid != 0) {
+    how = absl::StrCat("it was killed by signal ", end.si_status,
+                       end.si_status == SIGKILL ? ", as happens when memory runs out" : "");
+  }
+  return absl::StrCat(how, ". Its log ends:\n", LogTail());
 }
 
 std::string PrivateServer::LogTail() const {

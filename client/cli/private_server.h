@@ -25,10 +25,14 @@ class PrivateServer {
   absl::Status Start(const std::vector<std::string>& flags);
   // Waits until the server is ready.
   absl::StatusOr<std::string> AwaitAddress(const std::stop_token& stop);
-  // The end of what the server has logged.
-  std::string LogTail() const;
+  // Once it is ready. Thread-safe.
+  bool HasEnded() const;
+  // How it ended, and the end of its log.
+  std::string DescribeEnd() const;
 
  private:
+  std::string LogTail() const;
+
   pid_t pid_ = -1;
   Descriptor output_;
   Descriptor log_;

@@ -166,6 +166,25 @@ def test_the_private_server_dies_with_the_command(private, tmp_path, ending):
     assert not (tmp_path / "out.nii").exists()
 
 
+def test_the_death_of_the_private_server_is_told_once(private, tmp_path):
+    names = [f"{number}.nii" for number in range(60)]
+    for name in names:
+        save(tmp_path / name, noise(24, 24, 24))
+    write_fake_model(tmp_path / "models/slow", **SLOW)
+    words = [private / "stillvox", "denoise", *names, "-o", "out", "--models", "models"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(words, cwd=tmp_path, **pipes) as process:
+        assert process.stdout.readline().startswith("out/")
+        (server,) = (
+            p.name for p in Path("/proc").glob("[0-9]*") if parent_of(p.name) == process.pid
+        )
+        os.kill(int(server), signal.SIGKILL)
+        said = process.stderr.read()
+    assert process.returncode == 1 and "TLS settings" not in said
+    assert said.count("has died: it was killed by signal 9") == 1
+    assert "of 60 files were not denoised" in said
+
+
 def test_a_private_server_that_cannot_start_says_why(private, command):
     assert "nowhere" in command("models", "--models", "nowhere", folder=private, status=1)
     (private / "stillvox-server").unlink()
