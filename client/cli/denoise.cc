@@ -112,7 +112,7 @@ class Batch {
   void Work() {
     for (size_t i = next_++; i < tasks_.size() && !hopeless_ && !stop_.stop_requested();
          i = next_++) {
-      const absl::Status status = tasks_[i].ok() ? RunTask(*tasks_[i], i) : tasks_[i].status();
+      const absl::Status status = tasks_[i].ok() ? TryTask(*tasks_[i], i) : tasks_[i].status();
       console_.SetProgress(i, 1);
       if (status.ok()) {
         ++succeeded_;
@@ -125,6 +125,15 @@ class Batch {
   // An error that every file would meet ends the batch, and is told once.
   absl::Status GiveUp(const absl::Status& status) {
     return hopeless_.exchange(true) ? absl::AbortedError("") : status;
+  }
+
+  // One file that is too large for the memory must not end the others.
+  absl::Status TryTask(const Task& task, size_t index) {
+    try {
+      return RunTask(task, index);
+    } catch (const std::bad_alloc&) {
+      return absl::ResourceExhaustedError(task.input + ": out of memory");
+    }
   }
 
   absl::Status RunTask(const Task& task, size_t index) {

@@ -9,6 +9,7 @@
 #include "client/cli/denoise.h"
 #include "client/cli/inquire.h"
 #include "client/common/connection_flags.h"
+#include "client/common/memory_limit.h"
 #include "client/common/parse_numbers.h"
 #include "client/common/stop_on_signal.h"
 #include "proto/version.h"
@@ -238,6 +239,7 @@ int Main(int argc, char** argv) {
 
   absl::InitializeLog();
   KeepFreedMemory();
+  LiveWithinMemoryLimit();
   server.timeout = std::min(server.timeout, settings.timeout);
   const std::stop_token stop = StopOnSignal();
   Connection connection(server, stop);

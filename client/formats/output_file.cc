@@ -15,7 +15,6 @@
 
 #include "absl/strings/match.h"
 #include "client/formats/bytes.h"
-#include "client/formats/descriptor.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -98,7 +97,7 @@ absl::Status WriteGzip(int fd, const Contents& contents) {
   return Write(fd, trailer);
 }
 
-absl::Status Fill(Descriptor fd, const std::string& path, const Contents& contents) {
+absl::Status Fill(const Descriptor& fd, const std::string& path, const Contents& contents) {
   struct stat old = {};
   const bool replaces = stat(path.c_str(), &old) == 0;
   // A scan that was private stays so. Some file systems have no modes, which is no reason to fail.
@@ -106,11 +105,12 @@ absl::Status Fill(Descriptor fd, const std::string& path, const Contents& conten
   ABSL_RETURN_IF_ERROR(absl::EndsWithIgnoreCase(path, ".gz") ? WriteGzip(fd.get(), contents)
                                                              : WritePlain(fd.get(), contents));
   // Without the sync, a power cut could leave neither the old file nor the new one.
-  if ((replaces && fdatasync(fd.get()) != 0) || close(fd.Release()) != 0) {
-    return absl::ErrnoToStatus(errno, "cannot write it");
-  }
+  if (replaces && fdatasync(fd.get()) != 0) return absl::ErrnoToStatus(errno, "cannot write it");
   return absl::OkStatus();
 }
+
+// The only way to name a nameless file without privileges. A chroot may lack it.
+std::string LinkTo(const Descriptor& fd) { return absl::StrCat("/proc/self/fd/", fd.get()); }
 
 std::string FolderOf(const std::string& path) {
   const std::string folder = std::filesystem::path(path).parent_path();
@@ -136,13 +136,29 @@ absl::Status OutputFiles::Add(const std::string& path, const Contents& contents)
   std::random_device random;
   const std::string temporary = absl::StrCat(FolderOf(path), "/.stillvox-", absl::Hex(random()),
                                              absl::Hex(random()), ".partial");
+  if (Descriptor fd(open(FolderOf(path).c_str(), O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+      fd.valid() && access(LinkTo(fd).c_str(), F_OK) == 0) {
+    pending_.push_back({temporary, path, std::move(fd)});
+    return About(path, Fill(pending_.back().nameless, path, contents));
+  }
   Descriptor fd(open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
   if (!fd.valid()) return About(path, absl::ErrnoToStatus(errno, "cannot create it"));
-  pending_.push_back({temporary, path});
-  return About(path, Fill(std::move(fd), path, contents));
+  pending_.push_back({temporary, path, Descriptor()});
+  ABSL_RETURN_IF_ERROR(About(path, Fill(fd, path, contents)));
+  // NFS may report a failed write only now.
+  if (close(fd.Release()) != 0) return About(path, absl::ErrnoToStatus(errno, "cannot write it"));
+  return absl::OkStatus();
 }
 
 absl::Status OutputFiles::Commit() {
+  // A link cannot replace a file, so it takes the temporary name first.
+  for (const Pending& file : pending_) {
+    const std::string source = LinkTo(file.nameless);
+    if (file.nameless.valid() && linkat(AT_FDCWD, source.c_str(), AT_FDCWD, file.temporary.c_str(),
+                                        AT_SYMLINK_FOLLOW) != 0) {
+      return About(file.path, absl::ErrnoToStatus(errno, "cannot put it in place"));
+    }
+  }
   for (const Pending& file : pending_) {
     if (rename(file.temporary.c_str(), file.path.c_str()) != 0) {
       return About(file.path, absl::ErrnoToStatus(errno, "cannot put it in place"));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/formats/descriptor.h"
 
 namespace stillvox::client {
 
@@ -21,8 +22,9 @@ struct Contents {
 // `bytes` followed by `rest`.
 Contents Concatenate(std::string bytes, Contents rest = {});
 
-// Files that appear together or not at all. Each is written under a temporary name in its own
-// folder, and those that were not committed are removed on destruction. Errors name the file.
+// Files that appear together or not at all. Each is written in its own folder without a name, so
+// that not even SIGKILL leaves it behind. Where the file system cannot do that, as NFS cannot, it
+// has a temporary name, and is removed on destruction. Errors name the file.
 class OutputFiles {
  public:
   OutputFiles() = default;
@@ -38,6 +40,7 @@ class OutputFiles {
   struct Pending {
     std::string temporary;
     std::string path;
+    Descriptor nameless;
   };
   std::vector<Pending> pending_;
 };

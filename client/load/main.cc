@@ -7,6 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/common/connection_flags.h"
+#include "client/common/memory_limit.h"
 #include "client/common/stop_on_signal.h"
 #include "client/load/formats.h"
 #include "client/load/rate_search.h"
@@ -122,6 +123,7 @@ absl::Status Run(const Flags& flags) {
 
 int main(int argc, char** argv) {
   stillvox::client::KeepFreedMemory();
+  stillvox::client::LiveWithinMemoryLimit();
   stillvox::load::Flags flags;
   CLI::App app("Puts Stillvox servers under load and checks every result.", "stillvox-load");
   stillvox::load::AddFlags(app, flags);

@@ -5,6 +5,7 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "client/common/connection_flags.h"
+#include "client/common/memory_limit.h"
 #include "client/common/stop_on_signal.h"
 #include "client/library/errors.h"
 #include "client/library/validate.h"
@@ -98,6 +99,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? EXIT_SUCCESS : 2;
   }
 
+  LiveWithinMemoryLimit();
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kInfo);
   const absl::Status status = Run(address, options, allow_plaintext, settings);

@@ -117,6 +117,27 @@ def test_a_failure_leaves_no_output_and_spares_the_old_one(denoise, refused, fak
     assert "too large" in refused("in.nii", "out.nii")
 
 
+@pytest.mark.parametrize("timeout", ["7e9", "1e10", "1e300"])
+def test_a_vast_timeout_is_none(denoise, tmp_path, timeout):
+    denoise("in.nii", "out.nii", "--timeout", timeout)
+    assert np.array_equal(load(tmp_path / "out.nii"), expected(IMAGE))
+
+
+def test_a_memory_cap_ends_in_a_result_or_an_error_and_leaves_nothing(bin_dir, fake, tmp_path):
+    if b"libasan" in (bin_dir / "stillvox").read_bytes():
+        pytest.skip("the sanitizer reserves terabytes")
+    save(tmp_path / "in.nii", noise(128, 128, 128, 2))
+    command = [bin_dir / "stillvox", "denoise", "in.nii", "out.nii.gz", "--server", fake.address]
+    statuses = []
+    for mib in (90, 120, 150, 1000):
+        capped = ["prlimit", "--core=0", f"--as={mib << 20}", *command]
+        done = subprocess.run(capped, cwd=tmp_path, capture_output=True, text=True, timeout=300)
+        statuses.append(done.returncode)
+        assert done.returncode == 0 or (done.returncode == 1 and "memory" in done.stderr), done
+        assert {path.name for path in tmp_path.iterdir()} <= {"in.nii", "out.nii.gz"}
+    assert statuses[0] == 1 and statuses[-1] == 0
+
+
 def test_an_interrupt_cancels_the_job(bin_dir, fake, tmp_path):
     started, ended = threading.Event(), threading.Event()
 
