@@ -8,6 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "client/formats/image.h"
+#include "client/formats/signature.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -76,6 +77,7 @@ class Planner {
         return Invalid(task.report, ": the report is a picture; end its name with .png");
       }
       ABSL_RETURN_IF_ERROR(Claim(task.report, input));
+      ABSL_RETURN_IF_ERROR(CheckNotForeign(task.report, task.report));
     }
     return task;
   }
@@ -100,7 +102,7 @@ class Planner {
     for (const std::string& path : std::set{map.files.header, map.files.voxels}) {
       ABSL_RETURN_IF_ERROR(Claim(path, input));
     }
-    return CheckNotAScan(map.files.header);
+    return CheckNotForeign(map.files.header, map.files.voxels);
   }
 
   absl::Status Claim(const std::string& path, const std::string& input) {
@@ -116,11 +118,11 @@ class Planner {
   }
 
   // `stillvox denoise *.nii` in a folder of two scans must not destroy the second.
-  absl::Status CheckNotAScan(const std::string& path) const {
-    if (settings_.force) return absl::OkStatus();
-    const absl::StatusOr<ImageInfo> old = ReadImageInfo(path);
-    if (!old.ok() || old->written_by_stillvox) return absl::OkStatus();
-    return Invalid(path, " is an image that stillvox did not write; overwrite it with --force, or ",
+  absl::Status CheckNotForeign(const std::string& header, const std::string& voxels) const {
+    if (settings_.force || IsReplaceable(header, voxels)) return absl::OkStatus();
+    std::error_code ignored;
+    return Invalid(fs::exists(voxels, ignored) ? voxels : header,
+                   " exists, and is not as stillvox wrote it; overwrite it with --force, or "
                    "denoise several inputs with --out-dir");
   }
 

@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "client/formats/signature.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -31,28 +32,27 @@ absl::StatusOr<std::vector<uint64_t>> ParseExtents(std::string_view line) {
 
 }  // namespace
 
-absl::StatusOr<BartHeader> ParseBartHeader(std::string_view text) {
-  BartHeader header;
+absl::StatusOr<std::vector<uint64_t>> ParseBartHeader(std::string_view text) {
+  std::vector<uint64_t> extents;
   std::string_view section;
   for (std::string_view line : absl::StrSplit(text, '\n', absl::SkipWhitespace())) {
     line = absl::StripAsciiWhitespace(line);
     if (line.starts_with('#')) {
       section = absl::StripAsciiWhitespace(line.substr(1));
-    } else if (section == "Dimensions" && header.extents.empty()) {
-      ABSL_ASSIGN_OR_RETURN(header.extents, ParseExtents(line));
-    } else if (section == "Creator") {
-      header.written_by_stillvox = line == "stillvox";
+    } else if (section == "Dimensions" && extents.empty()) {
+      ABSL_ASSIGN_OR_RETURN(extents, ParseExtents(line));
     }
   }
-  if (header.extents.empty()) {
+  if (extents.empty()) {
     return Invalid("it is not NIfTI, nor a BART header with sizes under '# Dimensions'");
   }
-  return header;
+  return extents;
 }
 
 std::string FormatBartHeader(std::vector<uint64_t> extents) {
   extents.resize(kAxes, 1);
-  return absl::StrCat("# Dimensions\n", absl::StrJoin(extents, " "), "\n# Creator\nstillvox\n");
+  return absl::StrCat("# Dimensions\n", absl::StrJoin(extents, " "), "\n# Creator\n",
+                      kBlankSignature, "\n");
 }
 
 }  // namespace stillvox::client

@@ -11,12 +11,9 @@
 
 namespace stillvox::client {
 
-struct BartHeader {
-  std::vector<uint64_t> extents;
-  bool written_by_stillvox = false;
-};
-
-absl::StatusOr<BartHeader> ParseBartHeader(std::string_view text);
+// The extents.
+absl::StatusOr<std::vector<uint64_t>> ParseBartHeader(std::string_view text);
+// With all of BART's axes, and a blank signature.
 std::string FormatBartHeader(std::vector<uint64_t> extents);
 
 }  // namespace stillvox::client

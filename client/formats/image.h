@@ -23,7 +23,6 @@ struct ImageInfo {
   std::vector<uint64_t> extents;  // As in the file, axes of 1 included.
   Encoding encoding;
   std::optional<NiftiHeader> nifti;
-  bool written_by_stillvox = false;
 };
 
 struct Image {

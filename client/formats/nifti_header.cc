@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "client/formats/bytes.h"
+#include "client/formats/signature.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -39,7 +40,6 @@ constexpr Field kSrow{{280, 400}, {kFloat32, kFloat64}};
 constexpr std::array<size_t, 2> kMagicOffset = {344, 4};
 // db_name and unused_str, which the standard leaves unused.
 constexpr std::array<size_t, 2> kSignatureOffset = {14, 525};
-constexpr std::string_view kSignature{"stillvox\0", 9};
 constexpr std::array<size_t, 2> kSize = {348, 540};
 constexpr size_t kExtensionFlagBytes = 4;
 // Beyond this, NIfTI-1's float32 offset could not be exact.
@@ -149,10 +149,6 @@ NiftiHeader NiftiHeader::Blank(const std::vector<uint64_t>& extents) {
 bool NiftiHeader::version2() const { return bytes_.size() == kSize[1]; }
 
 bool NiftiHeader::is_pair() const { return bytes_[kMagicOffset[version2()] + 1] == 'i'; }
-
-bool NiftiHeader::written_by_stillvox() const {
-  return bytes_.compare(kSignatureOffset[version2()], kSignature.size(), kSignature) == 0;
-}
 
 uint64_t NiftiHeader::voxel_offset() const {
   const auto offset = static_cast<uint64_t>(Get(kVoxOffset));
@@ -264,7 +260,8 @@ absl::StatusOr<std::string> NiftiHeader::Serialise(const std::vector<uint64_t>& 
   std::string bytes = std::move(copy.bytes_);
   const std::string_view magic = Magic(version2(), pair);
   bytes.replace(kMagicOffset[version2()], magic.size(), magic);
-  bytes.replace(kSignatureOffset[version2()], kSignature.size(), kSignature);
+  bytes.replace(kSignatureOffset[version2()], kBlankSignature.size() + 1,
+                std::string(kBlankSignature) + '\0');
   bytes += {static_cast<char>(!extensions_.empty()), 0, 0, 0};
   bytes += extensions_;
   bytes.resize(size);

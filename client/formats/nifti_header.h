@@ -32,7 +32,6 @@ class NiftiHeader {
 
   bool is_pair() const;
   bool big_endian() const { return big_endian_; }
-  bool written_by_stillvox() const;
   uint64_t voxel_offset() const;
   absl::StatusOr<std::vector<uint64_t>> Extents() const;
   absl::StatusOr<Encoding> VoxelEncoding() const;
@@ -43,7 +42,8 @@ class NiftiHeader {
 
   // For a map in other units than the image's: drops the display range and the intent.
   void ForgetMeaning();
-  // Everything that precedes such voxels in a .nii file, or the whole of a .hdr file.
+  // Everything that precedes such voxels in a .nii file, or the whole of a .hdr file. Its
+  // signature is blank.
   absl::StatusOr<std::string> Serialise(const std::vector<uint64_t>& extents,
                                         const Encoding& encoding, bool pair) const;
 

@@ -41,14 +41,11 @@ absl::StatusOr<ImageInfo> ReadHeader(const std::string& path, InputFile& file) {
     ABSL_ASSIGN_OR_RETURN(info.extents, info.nifti->Extents());
     ABSL_ASSIGN_OR_RETURN(info.encoding, info.nifti->VoxelEncoding());
     info.files.format = info.nifti->is_pair() ? Format::kNiftiPair : Format::kNifti;
-    info.written_by_stillvox = info.nifti->written_by_stillvox();
   } else if (text.starts_with('#')) {
     ABSL_RETURN_IF_ERROR(AppendUpTo(file, kMaxBartHeaderBytes, text));
-    ABSL_ASSIGN_OR_RETURN(BartHeader header, ParseBartHeader(text));
-    info.extents = std::move(header.extents);
+    ABSL_ASSIGN_OR_RETURN(info.extents, ParseBartHeader(text));
     info.encoding.complex = true;
     info.files.format = Format::kBart;
-    info.written_by_stillvox = header.written_by_stillvox;
   } else {
     return Invalid("it is not a NIfTI file, nor a BART header");
   }

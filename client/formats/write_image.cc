@@ -2,6 +2,7 @@
 
 #include "client/formats/bart_header.h"
 #include "client/formats/image.h"
+#include "client/formats/signature.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -39,13 +40,22 @@ std::vector<uint64_t> FitToNifti(std::vector<uint64_t> extents) {
   return extents;
 }
 
+absl::Status AddSigned(const ImageFiles& files, std::string header, const Contents& voxels,
+                       OutputFiles& out) {
+  header = Sign(std::move(header), voxels);
+  if (files.header == files.voxels) {
+    return out.Add(files.header, Concatenate(std::move(header), voxels));
+  }
+  ABSL_RETURN_IF_ERROR(out.Add(files.voxels, voxels));
+  return out.Add(files.header, Concatenate(std::move(header)));
+}
+
 }  // namespace
 
 absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const ArrayView& voxels,
                         Encoding encoding, OutputFiles& out) {
   if (files.format == Format::kBart) {
-    ABSL_RETURN_IF_ERROR(out.Add(files.voxels, Encode(voxels, {.complex = true})));
-    return out.Add(files.header, Concatenate(FormatBartHeader(like.extents)));
+    return AddSigned(files, FormatBartHeader(like.extents), Encode(voxels, {.complex = true}), out);
   }
   encoding.complex |= voxels.type == VoxelType::kComplex64;
   const std::vector<uint64_t> extents = like.nifti ? like.extents : FitToNifti(like.extents);
@@ -54,9 +64,7 @@ absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const Ar
   const bool pair = files.format == Format::kNiftiPair;
   absl::StatusOr<std::string> bytes = header.Serialise(extents, encoding, pair);
   ABSL_RETURN_IF_ERROR(About(files.header, bytes.status()));
-  if (!pair) return out.Add(files.header, Concatenate(*std::move(bytes), Encode(voxels, encoding)));
-  ABSL_RETURN_IF_ERROR(out.Add(files.voxels, Encode(voxels, encoding)));
-  return out.Add(files.header, Concatenate(*std::move(bytes)));
+  return AddSigned(files, *std::move(bytes), Encode(voxels, encoding), out);
 }
 
 }  // namespace stillvox::client

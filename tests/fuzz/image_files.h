@@ -9,6 +9,7 @@
 #include <string_view>
 
 #include "client/formats/image.h"
+#include "client/formats/signature.h"
 #include "tests/support/temp_folder.h"
 
 namespace stillvox::client {
@@ -50,7 +51,7 @@ inline void ReadAndRewrite(std::string_view bytes, std::string_view voxels,
   Require(written.Commit().ok());
 
   const Image again = ReadImage(files.header, 4 * kMemoryLimit).value();
-  Require(again.voxels.shape == floats.shape && again.info.written_by_stillvox);
+  Require(again.voxels.shape == floats.shape && IsReplaceable(files.header, files.voxels));
   Require(std::ranges::equal(ToFloats(again.voxels), samples,
                              [](float a, float b) { return a == b || (a != a && b != b); }));
   // Replacing a file would cost a sync.
