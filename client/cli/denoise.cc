@@ -162,9 +162,11 @@ class Batch {
     if (!result.ok()) return About(task.input, result.status());
 
     OutputFiles files;
-    ABSL_RETURN_IF_ERROR(WriteOutputs(task, inputs, encodings, job, *result, files));
+    ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
+                          WriteOutputs(task, inputs, encodings, job, *result, files));
     if (stop_.stop_requested()) return absl::CancelledError("");
     ABSL_RETURN_IF_ERROR(files.Commit());
+    for (const std::string& warning : warnings) console_.Warn(warning);
     console_.Say(Summarise(task, inputs, job, *result, absl::Now() - start));
     return absl::OkStatus();
   }

@@ -186,8 +186,9 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
              {"int32", Scalar::kInt32},
              {"same", std::nullopt}},
             "float32 (the default), float64, uint8, int16, uint16, int32, or same as the input; "
-            "integers are rounded and clamped");
-  app.add_flag("-f,--force", files.force, "Overwrite inputs and images from other programs");
+            "integers get a slope where they need one");
+  app.add_flag("-f,--force", files.force,
+               "Overwrite inputs, and files that stillvox did not write");
   app.add_flag("-q,--quiet", settings.quiet, "Print only errors");
 
   app.option_defaults()->group("Scheduling");

@@ -4,6 +4,8 @@
 #include <functional>
 
 #include "client/cli/report.h"
+#include "client/formats/integer_fit.h"
+#include "client/formats/signature.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -50,6 +52,37 @@ absl::Status SplitOffPhase(const Task& task, const PhaseInput& input, const Enco
   return absl::OkStatus();
 }
 
+// How OUT is stored. Adds a warning for whatever of it that changes.
+Encoding FitEncoding(const Task& task, const Encoding& input, const OutputEncodings& encodings,
+                     const Result& result, std::vector<std::string>& warnings) {
+  const std::span<const float> values = result.outputs[0].As<float>();
+  const std::string& path = task.outputs[0].path;
+  Encoding encoding = encodings.image;
+  if (task.outputs[0].files.format == Format::kBart) return encoding;
+  if (encodings.free_slope) {
+    // A step does no harm if it is within the noise, or the input had it too.
+    const bool was_whole = std::isfinite(RangeOf(input.scalar).second) && !input.Scaled();
+    const double tolerance = result.outputs[0].name != "denoised" ? 0
+                             : was_whole                          ? 1
+                                                                  : result.sigma;
+    encoding.slope = ChooseSlope(encoding.scalar, values, tolerance);
+    if (encoding.Scaled()) {
+      warnings.push_back(absl::StrCat(path, ": plain integers would lose the image, so they are ",
+                                      "stored with a scale of ", encoding.slope));
+    }
+  }
+  const Losses losses = CountLosses(encoding, values);
+  if (losses.clamped > 0) {
+    warnings.push_back(
+        absl::StrCat(path, ": ", losses.clamped, " of ", values.size(),
+                     " voxels were clamped to the type's range; float32 keeps them"));
+  }
+  if (losses.nan > 0) {
+    warnings.push_back(absl::StrCat(path, ": ", losses.nan, " NaN voxels are stored as 0"));
+  }
+  return encoding;
+}
+
 }  // namespace
 
 absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, const Task& task,
@@ -64,23 +97,29 @@ absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, cons
   if (image.voxels.type == VoxelType::kComplex64 || task.outputs[0].files.format == Format::kBart) {
     return Invalid(task.outputs[0].path, " is complex, so its --type cannot be an integer");
   }
-  return OutputEncodings{{*type}, own_phase};
+  return OutputEncodings{{*type}, own_phase, true};
 }
 
-absl::Status WriteOutputs(const Task& task, const Inputs& inputs, const OutputEncodings& encodings,
-                          const Job& job, Result result, OutputFiles& files) {
+absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const Inputs& inputs,
+                                                      const OutputEncodings& encodings,
+                                                      const Job& job, Result result,
+                                                      OutputFiles& files) {
   if (inputs.phase) {
     ABSL_RETURN_IF_ERROR(SplitOffPhase(task, *inputs.phase, encodings.phase, result, files));
   }
+  std::vector<std::string> warnings;
+  const Encoding encoding =
+      FitEncoding(task, inputs.image.info.encoding, encodings, result, warnings);
   for (const MapFile& map : task.outputs) {
     const bool main = map.name.empty();
     const Output& output = main ? result.outputs[0] : *result.Find(map.name);
     ABSL_RETURN_IF_ERROR(WriteImage(map.files, InfoFor(output, job, inputs.image.info), output,
-                                    main ? encodings.image : Encoding(), files));
+                                    main ? encoding : Encoding(), files));
   }
-  if (task.report.empty()) return absl::OkStatus();
+  if (task.report.empty()) return warnings;
   ABSL_ASSIGN_OR_RETURN(std::string png, DrawReport(inputs.image, result));
-  return files.Add(task.report, Concatenate(std::move(png)));
+  ABSL_RETURN_IF_ERROR(files.Add(task.report, Concatenate(SignPng(std::move(png)))));
+  return warnings;
 }
 
 }  // namespace stillvox::client

@@ -12,15 +12,19 @@ namespace stillvox::client {
 struct OutputEncodings {
   Encoding image;
   Encoding phase;
+  // Whether the image is of integers whose slope is still to be chosen.
+  bool free_slope = false;
 };
 
 // `type` is that of --type; nothing means as the input is.
 absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, const Task& task,
                                                 const Inputs& inputs);
 
-// With a phase, OUT, the residual and the report are those of the magnitude.
-absl::Status WriteOutputs(const Task& task, const Inputs& inputs, const OutputEncodings& encodings,
-                          const Job& job, Result result, OutputFiles& files);
+// With a phase, OUT, the residual and the report are those of the magnitude. Returns warnings.
+absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const Inputs& inputs,
+                                                      const OutputEncodings& encodings,
+                                                      const Job& job, Result result,
+                                                      OutputFiles& files);
 
 }  // namespace stillvox::client
 

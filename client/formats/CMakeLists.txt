@@ -1,5 +1,5 @@
 stillvox_library(stillvox_formats
-  SOURCES bart_header.cc input_file.cc names.cc nifti_header.cc output_file.cc
+  SOURCES bart_header.cc input_file.cc integer_fit.cc names.cc nifti_header.cc output_file.cc
           phase_check.cc phase_pair.cc phase_range.cc read_image.cc reorientation.cc samples.cc
           signature.cc write_image.cc
   PUBLIC stillvox_client

@@ -51,6 +51,13 @@ T RoundAndClamp(double value, double low, double high) {
 
 }  // namespace
 
+std::pair<double, double> RangeOf(Scalar scalar) {
+  return WithType(scalar, []<typename T>(T) -> std::pair<double, double> {
+    if (!std::is_integral_v<T>) return {-INFINITY, INFINITY};
+    return {std::numeric_limits<T>::lowest(), static_cast<double>(std::numeric_limits<T>::max())};
+  });
+}
+
 size_t Encoding::SampleSize() const {
   return WithType(scalar, [](auto zero) { return sizeof(zero); });
 }

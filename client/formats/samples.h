@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <limits>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -24,6 +25,9 @@ enum class Scalar {
   kFloat32,
   kFloat64
 };
+
+// The lowest and highest integer of the type; infinities for a float type.
+std::pair<double, double> RangeOf(Scalar scalar);
 
 // How voxels are stored. A sample is one real number, so a complex voxel has two.
 struct Encoding {

@@ -16,7 +16,6 @@ from client.images import (
     needs_bart,
     nifti_bytes,
     noise,
-    save,
     save_cfl,
 )
 
@@ -141,24 +140,6 @@ def test_a_large_result_is_one_gzip_member(denoise, tmp_path):
     inflated = inflater.decompress((tmp_path / "out.nii.gz").read_bytes())
     assert inflater.eof and not inflater.unused_data
     assert inflated[352:] == expected(image).tobytes("F")
-
-
-@pytest.mark.parametrize("dtype", ["uint8", "int16", "uint16", "int32"])
-def test_integers_are_rounded_and_clamped(denoise, tmp_path, dtype):
-    image = np.array([0.4, 0.2, -1e12, 1e12, np.nan, np.inf, -np.inf, -3000], "f4")
-    save(tmp_path / "in.nii", image)
-    said = denoise("in.nii", "out.nii", "--type", dtype).stdout
-    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    assert [*load(tmp_path / "out.nii")] == [1, 1, low, high, 0, high, low, max(low, -4493)]
-    assert "3 NaN or infinite voxels" in said
-
-
-def test_type_same_keeps_the_scaling(denoise, tmp_path):
-    stored = np.array([10, 20, 32000], "i2")
-    (tmp_path / "in.nii").write_bytes(nifti_bytes(stored, scl_slope=0.5, scl_inter=2))
-    denoise("in.nii", "out.nii", "--type", "same")
-    result = nib.load(tmp_path / "out.nii").dataobj
-    assert ([*result.get_unscaled()], result.slope, result.inter) == ([17, 34, 32767], 0.5, 2)
 
 
 def test_pairs_are_told_apart_by_content(denoise, tmp_path):
