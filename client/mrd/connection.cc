@@ -56,7 +56,8 @@ class Connection {
         denoiser_(denoiser),
         exam_(settings.defaults, [this](Parcel parcel) { Dispatch(std::move(parcel)); }) {}
 
-  void Run(const std::stop_token& hurry, const std::stop_token& abandon) {
+  void Run(const std::stop_token& hurry, const std::stop_token& abandon,
+           const std::function<void()>& on_finished) {
     const std::stop_callback on_hurry(hurry, [this] { stop_.request_stop(); });
     const std::stop_source input_ended;
     std::array<std::jthread, kVolumesAtOnce> workers;
@@ -65,13 +66,17 @@ class Connection {
         while (auto task = volumes_.Pop(input_ended.get_token())) (*task)();
       });
     }
-    const auto writer =
-        std::async(std::launch::async, [&] { Write(input_ended.get_token(), abandon); });
+    absl::Status status;
+    const auto writer = std::async(std::launch::async, [&] {
+      const bool connected = WriteReplies(input_ended.get_token(), abandon);
+      on_finished();
+      if (connected) socket_.Write(Farewell(status), settings_.idle_timeout, abandon).IgnoreError();
+      socket_.EndWriting();
+    });
 
-    const absl::Status status = Read();
+    status = Read();
     if (!status.ok()) LOG(WARNING) << name_ << status.message();
     exam_.Flush();
-    Send(Ready({Farewell(status)}), 0);
     input_ended.request_stop();
 
     // A peer that is still writing might otherwise never come to read.
@@ -174,22 +179,22 @@ class Connection {
     return std::move(volume.messages);
   }
 
-  void Write(const std::stop_token& input_ended, const std::stop_token& abandon) {
+  // Whether the scanner took them all.
+  bool WriteReplies(const std::stop_token& input_ended, const std::stop_token& abandon) {
     absl::Status status;
     while (std::optional<Reply> reply = replies_.Pop(input_ended)) {
       for (const std::string& message : reply->messages.get()) {
         if (!status.ok()) break;
         status = socket_.Write(message, settings_.idle_timeout, abandon);
         if (status.ok()) continue;
-        LOG_IF(WARNING, reply->memory > 0)
-            << name_ << "cannot send the replies: " << status.message();
+        LOG(WARNING) << name_ << "cannot send the replies: " << status.message();
         stop_.request_stop();
       }
       const std::lock_guard lock(mutex_);
       queued_memory_ -= reply->memory;
       replied_.notify_one();
     }
-    socket_.EndWriting();
+    return status.ok();
   }
 
   const std::string name_;
@@ -208,8 +213,9 @@ class Connection {
 }  // namespace
 
 void ServeConnection(uint64_t id, Socket socket, const Settings& settings, Denoiser& denoiser,
-                     const std::stop_token& hurry, const std::stop_token& abandon) {
-  Connection(id, std::move(socket), settings, denoiser).Run(hurry, abandon);
+                     const std::stop_token& hurry, const std::stop_token& abandon,
+                     const std::function<void()>& on_finished) {
+  Connection(id, std::move(socket), settings, denoiser).Run(hurry, abandon, on_finished);
 }
 
 }  // namespace stillvox::client::mrd

@@ -2,6 +2,7 @@
 #define STILLVOX_CLIENT_MRD_CONNECTION_H_
 
 #include <cstdint>
+#include <functional>
 #include <stop_token>
 
 #include "client/mrd/denoiser.h"
@@ -25,9 +26,11 @@ struct Settings {
 inline constexpr absl::Duration kLinger = absl::Seconds(5);
 
 // Serves one scanner to the end. On `hurry` it stops reading and denoising, and returns the images
-// that it holds as they came; on `abandon` it stops writing too.
+// that it holds as they came; on `abandon` it stops writing too. `on_finished` is called once, when
+// only the close is left to send, so before the scanner can have seen it.
 void ServeConnection(uint64_t id, Socket socket, const Settings& settings, Denoiser& denoiser,
-                     const std::stop_token& hurry, const std::stop_token& abandon);
+                     const std::stop_token& hurry, const std::stop_token& abandon,
+                     const std::function<void()>& on_finished);
 
 }  // namespace stillvox::client::mrd
 
