@@ -116,7 +116,7 @@ class Connection {
       if (IdOf(start->bytes) == MessageId::kClose) return absl::OkStatus();
       ABSL_RETURN_IF_ERROR(MakeRoom(*start));
       ABSL_ASSIGN_OR_RETURN(std::string message, ReadMessageRest(*std::move(start), read));
-      exam_.Add(std::move(message));
+      if (const auto warning = exam_.Add(std::move(message))) LOG(WARNING) << name_ << *warning;
     }
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/mrd/attributes.h"
 
@@ -48,25 +49,34 @@ Parcel ParcelOf(std::string message) {
 
 }  // namespace
 
-void Exam::Add(std::string message) {
+std::optional<std::string_view> Exam::Add(std::string message) {
+  std::vector<std::string> warnings;
   switch (IdOf(message)) {
     case MessageId::kHeader:
-      for (const std::string& warning : ReadHeader(TextOf(message), parameters_)) Warn(warning);
-      return;
+      warnings = ReadHeader(TextOf(message), parameters_);
+      break;
     case MessageId::kConfigText:
+      warnings = ReadConfig(TextOf(message), parameters_);
+      break;
     case MessageId::kText:
-      for (const std::string& warning : ReadJson(TextOf(message), parameters_)) Warn(warning);
-      return;
+      warnings = ReadJson(TextOf(message), parameters_);
+      break;
     case MessageId::kImage:
-      return AddImage(std::move(message));
+      AddImage(std::move(message));
+      break;
     case MessageId::kAcquisition:
     case MessageId::kWaveform:
     case MessageId::kArray:
-      return outbox_.Add(ParcelOf(std::move(message)));
+      outbox_.Add(ParcelOf(std::move(message)));
+      break;
     case MessageId::kConfigName:
     case MessageId::kClose:
-      return;
+      break;
   }
+  if (warnings.empty()) return std::nullopt;
+  for (const std::string& warning : warnings) Warn(warning);
+  return parameters_.unreadable ? "the parameters cannot be read, so images go back NOT denoised"
+                                : "some of the scanner's parameters are faulty, and are ignored";
 }
 
 void Exam::AddImage(std::string message) {
@@ -75,7 +85,9 @@ void Exam::AddImage(std::string message) {
   if (parameters_.g_factor != GFactorUse::kNone && IsGFactor(image, attributes)) {
     outbox_.AddGFactor(message);
   }
-  if (!IsAnatomy(image, attributes)) return outbox_.Add(ParcelOf(std::move(message)));
+  if (parameters_.unreadable || !IsAnatomy(image, attributes)) {
+    return outbox_.Add(ParcelOf(std::move(message)));
+  }
   if (!attributes.valid()) {
     Warn("an image's attributes are not MRD's XML, so it goes back as it came");
     return outbox_.Add(ParcelOf(std::move(message)));

@@ -21,7 +21,8 @@ class Exam {
   Exam(Parameters defaults, std::function<void(Parcel)> dispatch)
       : parameters_(std::move(defaults)), outbox_(std::move(dispatch)) {}
 
-  void Add(std::string message);
+  // Returns any warning for the log, which quotes nothing of the message.
+  std::optional<std::string_view> Add(std::string message);
   // Dispatches what is waiting, and then unfinished volumes, oldest first, until what is left takes
   // at most `memory`. Returns a warning the first time that it cuts a volume short.
   std::optional<std::string_view> Shrink(uint64_t memory);

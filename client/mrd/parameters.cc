@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -58,6 +59,44 @@ uint64_t CountOf(pugi::xml_node limit) {
   const uint64_t low = Descend(limit, {"minimum"}).text().as_uint();
   const pugi::xml_text high = Descend(limit, {"maximum"}).text();
   return !high.empty() && high.as_uint() >= low ? high.as_uint() - low + 1 : 0;
+}
+
+// Files that were edited on a scanner often have Latin-1 text, or a comma after the last entry.
+// No parameter's name or value has a letter beyond ASCII. Every byte keeps its place.
+std::string Repair(std::string_view json) {
+  std::string text(json);
+  bool quoted = false;
+  char* comma = nullptr;
+  for (size_t i = 0; i < text.size(); ++i) {
+    char& letter = text[i];
+    if (quoted) {
+      if (!absl::ascii_isascii(letter)) letter = '?';
+      if (letter == '\\') ++i;
+      quoted = letter != '"';
+    } else if (!absl::ascii_isspace(letter)) {
+      if (comma != nullptr && (letter == '}' || letter == ']')) *comma = ' ';
+      comma = letter == ',' ? &letter : nullptr;
+      quoted = letter == '"';
+    }
+  }
+  return text;
+}
+
+// A byte order mark, of UTF-8 or UTF-16, may precede the brace.
+bool LooksLikeJson(std::string_view text) {
+  text = absl::StripLeadingAsciiWhitespace(text);
+  return !text.starts_with('<') &&
+         (absl::StrContains(text.substr(0, 4), '{') || absl::StrContains(text, "\"parameters\""));
+}
+
+// As in {"strength": 0} or {"Parameters": {...}}.
+bool HasStrayParameters(const nlohmann::json& document) {
+  Parameters ignored;
+  for (auto entry = document.begin(); document.is_object() && entry != document.end(); ++entry) {
+    const bool misspelt = absl::StartsWithIgnoreCase(entry.key(), "param") && entry->is_object();
+    if (misspelt || SetParameter(entry.key(), "", ignored).has_value()) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -123,7 +162,13 @@ std::optional<bool> SetParameter(std::string_view name, std::string_view value,
 
 std::vector<std::string> ReadHeader(std::string_view xml, Parameters& parameters) {
   pugi::xml_document document;
-  if (!document.load_buffer(xml.data(), xml.size())) return {};
+  std::vector<std::string> warnings;
+  // What precedes a fault is still there to read.
+  const pugi::xml_parse_result parsed = document.load_buffer(xml.data(), xml.size());
+  if (!parsed && absl::StrContains(xml, "userParameter")) {
+    warnings.push_back(absl::StrCat("the header is not XML at byte ", parsed.offset,
+                                    ", so any parameters after that are ignored"));
+  }
   const pugi::xml_node root = document.document_element();
 
   const pugi::xml_node encoding = Descend(root, {"encoding"});
@@ -135,9 +180,9 @@ std::vector<std::string> ReadHeader(std::string_view xml, Parameters& parameters
     partitions = CountOf(Descend(encoding, {"encodingLimits", "kspace_encoding_step_2"}));
   parameters.slices_per_volume =
       partitions > 1 ? partitions * std::max<uint64_t>(CountOf(slice), 1) : CountOf(slice);
+  if (!parsed) parameters.slices_per_volume = 0;
   parameters.first_slice = Descend(slice, {"minimum"}).text().as_uint();
 
-  std::vector<std::string> warnings;
   for (const pugi::xml_node entry : Descend(root, {"userParameters"}).children()) {
     Apply(Descend(entry, {"name"}).child_value(), Descend(entry, {"value"}).child_value(),
           parameters, warnings);
@@ -145,10 +190,36 @@ std::vector<std::string> ReadHeader(std::string_view xml, Parameters& parameters
   return warnings;
 }
 
+std::vector<std::string> ReadConfig(std::string_view text, Parameters& parameters) {
+  pugi::xml_document document;
+  document.load_buffer(text.data(), text.size());
+  // Gadgetron sends this element of its external node. A whole chain's has a stream in it.
+  const pugi::xml_node root = document.child("configuration");
+  if (root.empty() || !root.child("stream").empty()) return ReadJson(text, parameters);
+  parameters.send_warnings = false;
+  std::vector<std::string> warnings;
+  for (const pugi::xml_node property : root.children("property")) {
+    const auto field = [&](const char* name) {
+      return property.attribute(name).as_string(property.child_value(name));
+    };
+    Apply(field("name"), field("value"), parameters, warnings);
+  }
+  return warnings;
+}
+
 std::vector<std::string> ReadJson(std::string_view json, Parameters& parameters) {
-  const auto document = nlohmann::json::parse(json, nullptr, /*allow_exceptions=*/false);
+  const auto document = nlohmann::json::parse(Repair(json), nullptr, /*allow_exceptions=*/false,
+                                              /*ignore_comments=*/true);
   const auto found = document.find("parameters");
-  if (found == document.end() || !found->is_object()) return {};
+  const bool absent = found == document.end() || found->is_null();
+  if (absent && !(document.is_discarded() ? LooksLikeJson(json) : HasStrayParameters(document))) {
+    return {};
+  }
+  parameters.unreadable = absent || !found->is_object();
+  if (parameters.unreadable) {
+    return {R"(the parameters are not JSON of the form {"parameters": {"NAME": VALUE}}, so images )"
+            "go back NOT denoised"};
+  }
   std::vector<std::string> warnings;
   for (const auto& [name, value] : found->items()) {
     // Printing a nested value would recurse as deep as the scanner likes.

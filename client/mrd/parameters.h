@@ -21,6 +21,8 @@ struct Parameters {
   bool send_noise_map = false;
   // Gadgetron ends the reconstruction when an external program sends it text.
   bool send_warnings = true;
+  // The last parameters could not be read. They may have asked for no denoising, so there is none.
+  bool unreadable = false;
   int bits_stored = 12;
   // From the header's encoding limits; zero if it has none.
   uint64_t slices_per_volume = 0;
@@ -31,8 +33,9 @@ struct Parameters {
 std::optional<bool> SetParameter(std::string_view name, std::string_view value,
                                  Parameters& parameters);
 
-// Each skips text that it cannot parse, and returns a warning for each value that it refused.
+// Each skips text that is not about parameters, and returns a warning for whatever else it refused.
 std::vector<std::string> ReadHeader(std::string_view xml, Parameters& parameters);
+std::vector<std::string> ReadConfig(std::string_view text, Parameters& parameters);
 std::vector<std::string> ReadJson(std::string_view json, Parameters& parameters);
 
 }  // namespace stillvox::client::mrd
