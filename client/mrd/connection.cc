@@ -138,7 +138,7 @@ class Connection {
 
   void Dispatch(Parcel parcel) {
     const uint64_t memory = MemoryFor(parcel);
-    if (!parcel.is_volume) return Send(Ready(std::move(parcel.messages)), memory);
+    if (!parcel.is_volume) return Send(Ready(AsTheyCame(std::move(parcel.messages))), memory);
     std::packaged_task<Messages()> task(
         [this, parcel = std::move(parcel), queued = absl::Now()]() mutable {
           return Denoise(std::move(parcel), queued);
@@ -176,7 +176,7 @@ class Connection {
       volume.messages.insert(volume.messages.begin(),
                              WarningMessage(absl::StrCat(outcome, status.message())));
     }
-    return std::move(volume.messages);
+    return AsTheyCame(std::move(volume.messages));
   }
 
   // Whether the scanner took them all.

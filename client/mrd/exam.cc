@@ -14,9 +14,23 @@ using enum ImageMessage::Field;
 
 constexpr size_t kMaxSlices = 4096;
 
+// Gadgetron's roles for maps, beside those that end in "MAP".
+constexpr std::string_view kGadgetronMaps[] = {
+    "T1",  "T1SD", "T2",  "T2SD",    "T2STAR", "T2STARSD",           "R2STAR",
+    "MTT", "Gd",   "AHA", "AIFMASK", "Phase",  "INTERSTITIALVOLUME", "VASCULARVOLUME"};
+
 bool HasRole(const Attributes& attributes, std::string_view role) {
   return std::ranges::count(attributes.Values("DataRole"), role) > 0 ||
          std::ranges::count(attributes.Values("GADGETRON_DataRole"), role) > 0;
+}
+
+bool IsMap(const Attributes& attributes) {
+  const auto names_map = [](std::string_view role) {
+    return absl::EndsWithIgnoreCase(role, "map") || std::ranges::count(kGadgetronMaps, role) > 0;
+  };
+  return HasRole(attributes, "Gfactor") || HasRole(attributes, "STD_MAP") ||
+         HasRole(attributes, "Quantitative") ||
+         std::ranges::any_of(attributes.Values("GADGETRON_DataRole"), names_map);
 }
 
 // Gadgetron may split a complex g-factor into the same parts as an image.
@@ -29,8 +43,7 @@ bool IsGFactor(const ImageMessage& image, const Attributes& attributes) {
 bool IsAnatomy(const ImageMessage& image, const Attributes& attributes) {
   const uint16_t type = image.Get(kImageType);
   return type <= ImageMessage::kComplex && type != ImageMessage::kPhaseImage &&
-         image.samples() > 0 && !HasRole(attributes, "Gfactor") &&
-         !HasRole(attributes, "STD_MAP") && !HasRole(attributes, "Quantitative");
+         image.samples() > 0 && !IsMap(attributes);
 }
 
 // A localiser has several stacks in one series.

@@ -15,6 +15,19 @@ namespace {
 
 using enum ImageMessage::Field;
 
+// Without it, a Siemens scanner may flip or transpose an image that it gets back.
+constexpr char kKeepGeometry[] = "Keep_image_geometry";
+
+// Gadgetron has keys of its own for MRD's.
+bool IsGadgetrons(const Attributes& attributes) {
+  return !attributes.Values("GADGETRON_DataRole").empty();
+}
+
+void AddHistory(Attributes& attributes, const char* step) {
+  attributes.Append("ImageProcessingHistory", step);
+  if (IsGadgetrons(attributes)) attributes.Append("GADGETRON_ImageProcessingHistory", step);
+}
+
 // Where each image lies in the job's array, which is indexed [channel][z][y][x].
 class Stack {
  public:
@@ -115,7 +128,7 @@ class Replies {
   void AddDenoised(const Output& output) {
     for (size_t i = 0; i < stack_.images().size(); ++i) {
       Attributes attributes(stack_.images()[i].attributes());
-      attributes.Append("ImageProcessingHistory", "STILLVOX_DENOISED");
+      AddHistory(attributes, "STILLVOX_DENOISED");
       Add(i, attributes, output, encoding_);
     }
   }
@@ -125,11 +138,14 @@ class Replies {
     const Encoding encoding = extremes_ ? encoding_ : Encoding();
     for (size_t i = 0; i < stack_.images().size(); ++i) {
       Attributes attributes(stack_.images()[i].attributes());
-      attributes.Set("DataRole", "STD_MAP");
-      attributes.Append("ImageProcessingHistory", "STILLVOX_NOISE_MAP");
+      AddHistory(attributes, "STILLVOX_NOISE_MAP");
+      if (IsGadgetrons(attributes)) attributes.Append("GADGETRON_SeqDescription", "NOISE_MAP");
+      for (const char* key : {"DataRole", "GADGETRON_DataRole"}) attributes.Set(key, "STD_MAP");
       attributes.Set("SequenceDescriptionAdditional", "NOISE_MAP");
-      attributes.Remove("WindowCenter");
-      attributes.Remove("WindowWidth");
+      for (const char* key :
+           {"WindowCenter", "WindowWidth", "GADGETRON_WindowCenter", "GADGETRON_WindowWidth"}) {
+        attributes.Remove(key);
+      }
       std::string& reply = Add(i, attributes, output, encoding);
       if (!extremes_) ImageMessage::Set(reply, kDataType, ImageMessage::kFloatData);
       ImageMessage::Set(reply, kImageType, ImageMessage::kMagnitude);
@@ -152,7 +168,7 @@ class Replies {
   }
 
   std::string& Start(const ImageMessage& image, Attributes& attributes, size_t pixel_bytes) {
-    attributes.Set("Keep_image_geometry", "1");
+    attributes.Set(kKeepGeometry, "1");
     return messages_.emplace_back(image.CopyWith(attributes.ToXml(), pixel_bytes));
   }
 
@@ -241,6 +257,18 @@ absl::StatusOr<std::vector<std::string>> DenoiseVolume(
   if (parameters.send_originals) replies.AddOriginals();
   if (parameters.send_noise_map) replies.AddNoiseMap(result.outputs[1]);
   return replies.Take();
+}
+
+std::vector<std::string> AsTheyCame(std::vector<std::string> messages) {
+  for (std::string& message : messages) {
+    if (IdOf(message) != MessageId::kImage) continue;
+    const ImageMessage image(message);
+    Attributes attributes(image.attributes());
+    if (!attributes.valid()) continue;
+    attributes.Set(kKeepGeometry, "1");
+    message = std::move(image.CopyWith(attributes.ToXml(), 0).append(image.pixels()));
+  }
+  return messages;
 }
 
 }  // namespace stillvox::client::mrd

@@ -20,6 +20,9 @@ inline constexpr uint16_t kNoiseMapSeries = 2000;
 absl::StatusOr<std::vector<std::string>> DenoiseVolume(
     const Parcel& volume, absl::FunctionRef<absl::StatusOr<Result>(const Job&)> denoise);
 
+// Messages that go back unchanged, but for the attribute that stops a scanner from turning images.
+std::vector<std::string> AsTheyCame(std::vector<std::string> messages);
+
 }  // namespace stillvox::client::mrd
 
 #endif  // STILLVOX_CLIENT_MRD_VOLUME_H_

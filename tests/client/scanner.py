@@ -75,6 +75,17 @@ def slices(volume, **fields):
     ]
 
 
+def untouched(replies, sent):
+    """Whether all came back as sent, but for the flag that keeps an image from being turned."""
+
+    def parts(message, **flag):
+        if isinstance(message, ismrmrd.Image):
+            return message.to_bytes()[:194], {**message.meta, **flag}, message.data.tobytes()
+        return message.to_bytes() if hasattr(message, "to_bytes") else message.tobytes()
+
+    return [*map(parts, replies)] == [parts(each, Keep_image_geometry="1") for each in sent]
+
+
 class Scanner:
     def __init__(self, gateway):
         self.socket = socket.create_connection(("127.0.0.1", gateway.port), PATIENCE)

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from client.fake_server import SIGMA, expected, refuse
 from client.images import noise
-from client.scanner import PATIENT, Scanner, exam, header, image, run_gateway, slices
+from client.scanner import PATIENT, Scanner, exam, header, image, run_gateway, slices, untouched
 from ismrmrd.serialization import ConfigText
 from support.server_process import PATIENCE, eventually
 
@@ -41,10 +41,6 @@ def stacked(images):
 
 def is_denoised(images, volume=VOLUME):
     return np.array_equal(stacked(images)[..., 0], expected(volume))
-
-
-def wire(messages):
-    return [m.to_bytes() if hasattr(m, "to_bytes") else m.tobytes() for m in messages]
 
 
 def parameters(**values):
@@ -128,7 +124,7 @@ def test_other_data_passes_through(gateway, fake):
         image(VOLUME, {"DataRole": "STD_MAP"}),
     ]
     odd_header = struct.pack("<HI", 3, 9) + b"not XML\0\0"
-    assert wire(exam(gateway, ConfigText("<a/>"), odd_header, "hello", *sent)) == wire(sent)
+    assert untouched(exam(gateway, ConfigText("<a/>"), odd_header, "hello", *sent), sent)
     assert exam(gateway) == [] and fake.calls == 0
 
 
@@ -179,8 +175,8 @@ def test_originals_return_when_the_server_fails(start, fake, nobody, fault):
     sent = slices(VOLUME)
     warning, *replies = exam(gateway, parameters(sendoriginal=1, sendnoisemap=1), *sent)
     assert warning.startswith("WARNING") and "NOT denoised" in warning
-    assert wire(replies) == wire(sent)
-    assert wire(exam(gateway, parameters(sendwarnings=0), *sent)) == wire(sent)
+    assert untouched(replies, sent)
+    assert untouched(exam(gateway, parameters(sendwarnings=0), *sent), sent)
     assert gateway.log().count("NOT denoised") == 2
     released.set()
 
@@ -240,13 +236,25 @@ def test_connections_run_at_once_up_to_the_limit(start, fake):
     assert error.startswith("ERROR") and "--max-connections" in error
 
 
+def test_back_to_back_exams_fit_a_limit_of_one(start):
+    gateway = start("--max-connections", 1)
+    sent = [image(VOLUME, image_type=2)]
+    with contextlib.ExitStack() as slow_to_hang_up:
+        for _ in range(8):
+            socket.create_connection(("127.0.0.1", gateway.port)).close()
+            assert untouched(exam(gateway, *sent), sent)
+            scanner = slow_to_hang_up.enter_context(Scanner(gateway))
+            scanner.send(*sent)
+            assert untouched(scanner.finish(), sent)
+
+
 def test_an_exam_larger_than_the_memory_limit_loses_nothing(start):
     gateway = start("--connection-memory", 2)
     volume = noise(32, 32, 16)
     sent = [s for repetition in range(30) for s in slices(volume, repetition=repetition)]
     with Scanner(gateway) as scanner, ThreadPoolExecutor(1) as pool:
         reading = pool.submit(list, scanner.replies)
-        scanner.socket.sendall(b"".join(b"\xfe\x03" + s for s in wire(sent)) + b"\x04\x00")
+        scanner.socket.sendall(b"".join(b"\xfe\x03" + s.to_bytes() for s in sent) + b"\x04\x00")
         warning, *replies = reading.result()
     assert "--connection-memory is full" in warning
     assert all(is_denoised(replies[i : i + 16], volume) for i in range(0, len(sent), 16))
@@ -281,7 +289,7 @@ def test_sigterm_loses_no_image(start, finishes):
             assert is_denoised(scanner.finish())
         else:
             _, *replies, error = scanner.replies
-            assert wire(replies) == wire(sent) and "shutting down" in error
+            assert untouched(replies, sent) and "shutting down" in error
     assert gateway.wait(PATIENCE) == 0
 
 

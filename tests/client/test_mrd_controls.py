@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from client.fake_server import forget_controls
 from client.images import noise
-from client.scanner import Scanner, exam, header, image, run_gateway, slices
+from client.scanner import Scanner, exam, header, image, run_gateway, slices, untouched
 
 VOLUME = noise(7, 5, 4)
 G = 1 + VOLUME[::-1] / 64
@@ -57,8 +57,7 @@ def test_a_g_factor_is_applied_and_returns_as_it_came(gateway, fake, key, limits
     sent = {"before": maps + volume, "after": volume + maps, "interleaved": mixed}[order]
     replies = exam(gateway, limits, *sent)
     assert used(fake) == [G.tolist()] and len(replies) == 8
-    returned = [reply.to_bytes() for reply in replies if reply.image_series_index == 12]
-    assert returned == [each.to_bytes() for each in maps]
+    assert untouched([reply for reply in replies if reply.image_series_index == 12], maps)
 
 
 @pytest.mark.parametrize("counter", ["contrast", "repetition", "image_series_index"])
@@ -136,5 +135,5 @@ def test_waiting_and_kept_g_factors_stay_within_the_memory_limit(gateway):
 @pytest.mark.parametrize("key", ["DataRole", "GADGETRON_DataRole"])
 def test_maps_are_not_denoised(gateway, fake, key):
     sent = [image(VOLUME, {key: role}) for role in ("Gfactor", "STD_MAP", "Quantitative")]
-    assert [reply.to_bytes() for reply in exam(gateway, *sent)] == [i.to_bytes() for i in sent]
+    assert untouched(exam(gateway, *sent), sent)
     assert fake.calls == 0

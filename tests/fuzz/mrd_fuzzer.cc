@@ -37,7 +37,8 @@ void Run(std::string_view stream) {
   int64_t images_held = 0;
   Exam exam({}, [&](const Parcel& parcel) {
     images_held -= std::ranges::count(parcel.messages, MessageId::kImage, IdOf);
-    const auto replies = parcel.is_volume ? DenoiseVolume(parcel, Echo) : parcel.messages;
+    const auto replies =
+        parcel.is_volume ? DenoiseVolume(parcel, Echo) : AsTheyCame(parcel.messages);
     if (!replies.ok()) return;
     if (replies->size() < parcel.messages.size()) std::abort();
     for (std::string_view reply : *replies) {
