@@ -43,7 +43,7 @@ Job MakeJob(Job job, const Task& task, const Inputs& inputs, const ModelInfo& mo
         *std::find_if(info.extents.begin() + 3, info.extents.end(), [](auto n) { return n > 1; });
     shape.frames /= shape.channels;
   }
-  if (info.nifti) job.spacing = info.nifti->Spacing();
+  job.spacing = info.Spacing();
   job.sigma_map = inputs.sigma_map;
   job.g_factor = inputs.g_factor;
   job.mask = inputs.mask;

@@ -203,8 +203,10 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Denoises MRI volumes: NIfTI (.nii, .nii.gz, .hdr/.img) and BART (.cfl).",
-               "stillvox");
+  CLI::App app(
+      "Denoises MRI volumes: NIfTI (.nii, .nii.gz, .hdr/.img), MRtrix (.mif, .mif.gz) and "
+      "BART (.cfl).",
+      "stillvox");
   app.set_version_flag("--version", "stillvox " + stillvox::Version());
   app.require_subcommand(0, 1);
   app.get_formatter()->enable_footer_formatting(false);

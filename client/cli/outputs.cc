@@ -83,6 +83,27 @@ Encoding FitEncoding(const Task& task, const Encoding& input, const OutputEncodi
   return encoding;
 }
 
+// Copies the sidecars, and warns of whatever cannot follow an MRtrix image into another format.
+absl::Status AddSidecars(const MapFile& map, const ImageInfo& input, OutputFiles& files,
+                         std::vector<std::string>& warnings) {
+  const bool leaves_mif = input.mif && map.files.format != Format::kMif;
+  if (leaves_mif && input.mif->HasSchemes()) {
+    warnings.push_back(absl::StrCat(map.path,
+                                    " cannot hold the gradient or phase-encoding table in ",
+                                    input.files.header, "; a .mif would"));
+  }
+  for (const Sidecar& sidecar : map.sidecars) {
+    if (leaves_mif && !input.mif->StoresSpaceInOrder() && sidecar.source.ends_with(".json")) {
+      warnings.push_back(
+          absl::StrCat(sidecar.source, " is not copied, because ", map.path,
+                       " has other axes than its directions refer to; write a .mif"));
+      continue;
+    }
+    ABSL_RETURN_IF_ERROR(CopySidecar(sidecar, files));
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, const Task& task,
@@ -104,10 +125,12 @@ absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const In
                                                       const OutputEncodings& encodings,
                                                       const Job& job, Result result,
                                                       OutputFiles& files) {
+  std::vector<std::string> warnings;
+  ABSL_RETURN_IF_ERROR(AddSidecars(task.outputs[0], inputs.image.info, files, warnings));
   if (inputs.phase) {
+    ABSL_RETURN_IF_ERROR(AddSidecars(task.phase_out, inputs.phase->info, files, warnings));
     ABSL_RETURN_IF_ERROR(SplitOffPhase(task, *inputs.phase, encodings.phase, result, files));
   }
-  std::vector<std::string> warnings;
   const Encoding encoding =
       FitEncoding(task, inputs.image.info.encoding, encodings, result, warnings);
   for (const MapFile& map : task.outputs) {

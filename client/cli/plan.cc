@@ -65,10 +65,12 @@ class Planner {
       if (!map.name.empty()) map.path = Expand(map.path, input);
       ABSL_RETURN_IF_ERROR(ClaimImage(map, format, input));
     }
+    ABSL_RETURN_IF_ERROR(ClaimSidecars(maps[0], input));
     if (!task.phase.empty()) {
       task.phase_out.path =
           settings_.phase_out.empty() ? PhaseNameFor(out) : Expand(settings_.phase_out, input);
       ABSL_RETURN_IF_ERROR(ClaimImage(task.phase_out, format, input));
+      ABSL_RETURN_IF_ERROR(ClaimSidecars(task.phase_out, task.phase));
     }
     task.outputs = std::move(maps);
     task.report = Expand(settings_.report, input);
@@ -105,6 +107,19 @@ class Planner {
     return CheckNotForeign(map.files.header, map.files.voxels);
   }
 
+  absl::Status ClaimSidecars(MapFile& map, const std::string& image) {
+    map.sidecars = FindSidecars(image, map.path);
+    for (const auto& [source, copy] : map.sidecars) {
+      // a.nii and a.mif share theirs.
+      if (!sidecars_.emplace(Identity(source), Identity(copy)).second) continue;
+      ABSL_RETURN_IF_ERROR(Claim(copy, source));
+      if (!settings_.force && !HoldsNothing(copy)) {
+        return Invalid(copy, " exists, and differs from ", source, "; overwrite it with --force");
+      }
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Claim(const std::string& path, const std::string& input) {
     const std::string identity = Identity(path);
     if (!settings_.force && inputs_.contains(identity)) {
@@ -129,6 +144,7 @@ class Planner {
   const FileSettings& settings_;
   std::set<std::string> inputs_;
   std::map<std::string, std::string> outputs_;  // Each with the input that it is for.
+  std::set<std::pair<std::string, std::string>> sidecars_;
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/cli/sidecars.h"
 #include "client/formats/names.h"
 
 namespace stillvox::client {
@@ -30,6 +31,7 @@ struct MapFile {
   std::string name;  // Empty for the model's first output.
   std::string path;
   ImageFiles files;
+  std::vector<Sidecar> sidecars;
 };
 
 // The files of one input. Optional ones are empty where not wanted.

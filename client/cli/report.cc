@@ -36,8 +36,8 @@ std::array<Axis, 3> FindAxes(const Image& image, const std::vector<Affine>& affi
   const auto [x, y, z] = std::array{static_cast<int64_t>(shape.x), static_cast<int64_t>(shape.y),
                                     static_cast<int64_t>(shape.z)};
   std::array<Axis, 3> stored = {{{x, 1}, {y, x}, {z, x * y}}};
-  for (size_t i = 0; i < 3 && image.info.nifti; ++i) {
-    const double size = image.info.nifti->Spacing()[i];
+  for (size_t i = 0; i < 3; ++i) {
+    const double size = image.info.Spacing()[i];
     if (size > 1e-9 && size < 1e9) stored[i].millimetres = size;
   }
   if (affines.empty()) return stored;
@@ -131,7 +131,7 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
                             {"residual", residual, -3 * noise, 3 * noise},
                             {"noise map", sigma, 0, 1.5 * noise}};
 
-  const auto affines = input.info.nifti ? input.info.nifti->Affines() : std::vector<Affine>();
+  const std::vector<Affine> affines = input.info.Affines();
   const std::array<Axis, 3> axes = FindAxes(input, affines);
   const double longest = std::ranges::max(axes, {}, &Axis::Length).Length();
   const auto pixels = [&](size_t axis) {

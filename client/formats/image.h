@@ -1,7 +1,8 @@
-// Reads and writes NIfTI-1, NIfTI-2 and BART images. Errors name the file.
+// Reads and writes NIfTI-1, NIfTI-2, MRtrix and BART images. Errors name the file.
 #ifndef STILLVOX_CLIENT_FORMATS_IMAGE_H_
 #define STILLVOX_CLIENT_FORMATS_IMAGE_H_
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "client/formats/mif_header.h"
 #include "client/formats/names.h"
 #include "client/formats/nifti_header.h"
 #include "client/formats/output_file.h"
@@ -19,10 +21,16 @@ namespace stillvox::client {
 
 // All that a file says, short of its voxels.
 struct ImageInfo {
+  // In millimetres; zero where unknown.
+  std::array<double, 3> Spacing() const;
+  // The ways in which the file places its voxels, the preferred one first.
+  std::vector<Affine> Affines() const;
+
   ImageFiles files;
   std::vector<uint64_t> extents;  // As in the file, axes of 1 included.
   Encoding encoding;
   std::optional<NiftiHeader> nifti;
+  std::optional<MifHeader> mif;
 };
 
 struct Image {
@@ -45,8 +53,9 @@ uint64_t DefaultMemoryLimit();
 absl::StatusOr<Image> ReadImage(const std::string& path,
                                 uint64_t memory_limit = DefaultMemoryLimit());
 
-// Adds float32 or complex64 `voxels` to `out`, with the extents and any NIfTI header of `like`.
-// BART holds complex64 whatever `encoding` says, and NIfTI keeps its header's byte order.
+// Adds float32 or complex64 `voxels` to `out`, with the extents of `like`, and its header or, in
+// another format, its geometry. BART holds complex64 whatever `encoding` says, and NIfTI keeps its
+// header's byte order.
 absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const ArrayView& voxels,
                         Encoding encoding, OutputFiles& out);
 

@@ -112,6 +112,9 @@ absl::Status InputFile::Verify() {
 }
 
 absl::StatusOr<size_t> InputFile::ReadPlain(std::span<std::byte> into) {
+  if (into.size() < buffer_.size()) {
+    ABSL_RETURN_IF_ERROR(Refill().status());
+  }
   const size_t buffered = std::min(into.size(), unread_.size());
   std::ranges::copy(unread_.first(buffered), into.begin());
   unread_ = unread_.subspan(buffered);

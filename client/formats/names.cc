@@ -14,7 +14,7 @@ namespace {
 struct Name {
   explicit Name(std::string_view path) : stem(path) {
     const size_t end = path.size() - (absl::EndsWithIgnoreCase(path, ".gz") ? 3 : 0);
-    for (std::string_view known : {".nii", ".hdr", ".img", ".cfl"}) {
+    for (std::string_view known : {".nii", ".mif", ".hdr", ".img", ".cfl"}) {
       if (!absl::EndsWithIgnoreCase(path.substr(0, end), known)) continue;
       stem = path.substr(0, end - known.size());
       extension = known;
@@ -65,13 +65,14 @@ std::string FindHeader(const std::string& path) {
 }
 
 std::string FindVoxels(const std::string& header, Format format) {
-  if (format == Format::kNifti) return header;
+  if (!IsPair(format)) return header;
   return FindSibling(Name(header), format == Format::kBart ? ".cfl" : ".img");
 }
 
 absl::StatusOr<ImageFiles> NameOutput(const std::string& path, Format source) {
   const Name name(path);
   if (name.extension == ".nii") return ImageFiles{Format::kNifti, path, path};
+  if (name.extension == ".mif") return ImageFiles{Format::kMif, path, path};
   const bool bart =
       name.extension == ".cfl" || (name.extension != ".img" && source == Format::kBart);
   if (bart && name.gz.empty())
@@ -79,7 +80,9 @@ absl::StatusOr<ImageFiles> NameOutput(const std::string& path, Format source) {
   if (name.extension == ".hdr" || name.extension == ".img") {
     return ImageFiles{Format::kNiftiPair, name.With(".hdr"), name.With(".img")};
   }
-  return Invalid(path, ": end the name with .nii, .nii.gz, .hdr, .img or .cfl to choose a format");
+  return Invalid(
+      path,
+      ": end the name with .nii, .nii.gz, .mif, .mif.gz, .hdr, .img or .cfl to choose a format");
 }
 
 }  // namespace stillvox::client

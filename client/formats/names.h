@@ -9,16 +9,20 @@
 
 namespace stillvox::client {
 
-enum class Format { kNifti, kNiftiPair, kBart };
+enum class Format { kNifti, kNiftiPair, kBart, kMif };
 
-// The one or two files of an image. For a .nii file both paths are the same.
+inline bool IsPair(Format format) {
+  return format == Format::kNiftiPair || format == Format::kBart;
+}
+
+// The one or two files of an image. For a .nii or .mif file both paths are the same.
 struct ImageFiles {
   Format format = Format::kNifti;
   std::string header;
   std::string voxels;
 };
 
-// `path` without .nii, .hdr, .img or .cfl, in either case and with or without .gz.
+// `path` without .nii, .mif, .hdr, .img or .cfl, in either case and with or without .gz.
 std::string_view WithoutExtension(std::string_view path);
 
 // The file that holds the header of an image named by either half of a pair, or by their stem.

@@ -231,6 +231,20 @@ std::vector<Affine> NiftiHeader::Affines() const {
   return affines;
 }
 
+double NiftiHeader::FrameSpacing() const { return Get(kPixdim, 4); }
+
+void NiftiHeader::SetGeometry(const Affine& affine, double frame_spacing) {
+  constexpr double kScannerCoordinates = 1;
+  constexpr double kMillimetres = 2;
+  Set(kSformCode, kScannerCoordinates);
+  Set(kUnits, kMillimetres);
+  for (size_t i = 0; i < 12; ++i) Set(kSrow, affine[i / 4][i % 4], i);
+  for (size_t i = 0; i < 3; ++i) {
+    Set(kPixdim, std::hypot(affine[0][i], affine[1][i], affine[2][i]), i + 1);
+  }
+  if (frame_spacing > 0) Set(kPixdim, frame_spacing, 4);
+}
+
 void NiftiHeader::ForgetMeaning() {
   for (const Field& field : {kCalMin, kCalMax, kIntentCode}) Set(field, 0);
 }

@@ -39,7 +39,11 @@ class NiftiHeader {
   std::array<double, 3> Spacing() const;
   // The sform and then the qform, each if the file has it and it is finite and not all zero.
   std::vector<Affine> Affines() const;
+  // Along the fourth axis, in the header's unit of time.
+  double FrameSpacing() const;
 
+  // Sets the sform, and the spacings. A frame spacing of zero is unknown.
+  void SetGeometry(const Affine& affine, double frame_spacing);
   // For a map in other units than the image's: drops the display range and the intent.
   void ForgetMeaning();
   // Everything that precedes such voxels in a .nii file, or the whole of a .hdr file. Its

@@ -1,6 +1,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -28,6 +29,11 @@ absl::Status AppendUpTo(InputFile& file, size_t size, std::string& text) {
 
 absl::StatusOr<ImageInfo> ReadHeader(const std::string& path, InputFile& file) {
   std::string text;
+  ABSL_RETURN_IF_ERROR(AppendUpTo(file, MifHeader::kMagic.size(), text));
+  if (text == MifHeader::kMagic) {
+    ABSL_ASSIGN_OR_RETURN(const MifHeader mif, MifHeader::Read(file));
+    return ImageInfo{{Format::kMif, path, path}, mif.Extents(), mif.encoding(), std::nullopt, mif};
+  }
   ABSL_RETURN_IF_ERROR(AppendUpTo(file, NiftiHeader::kPrefixBytes, text));
   ImageInfo info{.files = {.header = path}};
   if (text.empty()) return Invalid("it is empty");
@@ -47,9 +53,9 @@ absl::StatusOr<ImageInfo> ReadHeader(const std::string& path, InputFile& file) {
     info.encoding.complex = true;
     info.files.format = Format::kBart;
   } else {
-    return Invalid("it is not a NIfTI file, nor a BART header");
+    return Invalid("it is not a NIfTI file, nor an MRtrix image or a BART header");
   }
-  if (info.files.format != Format::kNifti) {
+  if (IsPair(info.files.format)) {
     ABSL_RETURN_IF_ERROR(file.Verify());
   }
   info.files.voxels = FindVoxels(path, info.files.format);
@@ -89,6 +95,11 @@ std::string Describe(const ImageInfo& info, double bytes) {
   return absl::StrFormat("%s voxels (%.4g %s)", DescribeExtents(info.extents), bytes, unit);
 }
 
+// In place, from the start of `bytes` to one in each byte.
+void UnpackBits(std::span<std::byte> bytes) {
+  for (size_t i = bytes.size(); i-- > 0;) bytes[i] = bytes[i / 8] >> (7 - i % 8) & std::byte{1};
+}
+
 absl::Status ReadVoxels(InputFile file, uint64_t memory_limit, Image& image) {
   const ImageInfo& info = image.info;
   const Encoding& encoding = info.encoding;
@@ -96,11 +107,15 @@ absl::Status ReadVoxels(InputFile file, uint64_t memory_limit, Image& image) {
   // Doubles cannot overflow here, and are exact for every size that passes the checks.
   double count = 1;
   for (uint64_t extent : info.extents) count *= static_cast<double>(extent);
-  const double stored = count * static_cast<double>(encoding.VoxelSize());
-  const uint64_t offset = info.nifti ? info.nifti->voxel_offset() : 0;
+  const bool bits = info.mif && info.mif->has_bits();
+  const double stored =
+      bits ? std::ceil(count / 8) : count * static_cast<double>(encoding.VoxelSize());
+  const uint64_t offset = info.nifti ? info.nifti->voxel_offset()
+                          : info.mif ? info.mif->voxel_offset()
+                                     : 0;
   const double needed = static_cast<double>(offset) + stored;
 
-  if (info.files.format != Format::kNifti) {
+  if (IsPair(info.files.format)) {
     const auto plain_size = static_cast<uint64_t>(std::min(needed, 0x1p63));
     ABSL_ASSIGN_OR_RETURN(file, InputFile::Open(info.files.voxels, plain_size));
   }
@@ -147,7 +162,9 @@ absl::Status ReadVoxels(InputFile file, uint64_t memory_limit, Image& image) {
     const std::span values = rest.first(std::min(rest.size(), kBlockSamples));
     rest = rest.subspan(values.size());
     block.resize(values.size() * encoding.SampleSize());
-    ABSL_RETURN_IF_ERROR(read(block));
+    ABSL_RETURN_IF_ERROR(
+        read(std::span(block).first(bits ? (block.size() + 7) / 8 : block.size())));
+    if (bits) UnpackBits(block);
     ABSL_RETURN_IF_ERROR(DecodeSamples(encoding, block.data(), values));
   }
   return file.Verify();
@@ -168,6 +185,16 @@ std::string DescribeExtents(std::vector<uint64_t> extents) {
   return absl::StrJoin(extents, "x");
 }
 
+std::array<double, 3> ImageInfo::Spacing() const {
+  if (nifti) return nifti->Spacing();
+  return mif ? mif->Spacing() : std::array<double, 3>();
+}
+
+std::vector<Affine> ImageInfo::Affines() const {
+  if (nifti) return nifti->Affines();
+  return mif ? std::vector{mif->VoxelToWorld()} : std::vector<Affine>();
+}
+
 uint64_t DefaultMemoryLimit() { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2; }
 
 absl::StatusOr<ImageInfo> ReadImageInfo(const std::string& path) {
@@ -180,6 +207,12 @@ absl::StatusOr<Image> ReadImage(const std::string& path, uint64_t memory_limit) 
   Image image{std::move(open.info)};
   ABSL_RETURN_IF_ERROR(
       About(image.info.files.voxels, ReadVoxels(std::move(open.file), memory_limit, image)));
+  if (image.info.mif) {
+    ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> ordered,
+                          Reorder(image.voxels, image.info.mif->Strides(), Order::kMemory));
+    if (ordered != nullptr) image.storage = ordered;
+    image.voxels.bytes = {image.storage.get(), image.voxels.bytes.size()};
+  }
   DropZeroImaginaryPart(image);
   return image;
 }

@@ -19,10 +19,6 @@ Extents SpaceOf(const ImageInfo& info) {
   return extents;
 }
 
-std::vector<Affine> AffinesOf(const ImageInfo& info) {
-  return info.nifti ? info.nifti->Affines() : std::vector<Affine>();
-}
-
 // Whether each corner of the image lies where the map's does, and so every voxel between them.
 bool Coincide(const Reorientation& way, const Affine& map, const Affine& image,
               const Extents& extents) {
@@ -87,8 +83,8 @@ Reorientation Reorientation::Inverse() const {
 }
 
 std::optional<Reorientation> FindReorientation(const ImageInfo& map, const ImageInfo& image) {
-  const std::vector<Affine> theirs = AffinesOf(map);
-  const std::vector<Affine> ours = AffinesOf(image);
+  const std::vector<Affine> theirs = map.Affines();
+  const std::vector<Affine> ours = image.Affines();
   if (theirs.empty() || ours.empty()) return Reorientation();
   const Extents extents = SpaceOf(image);
   const Extents stored = SpaceOf(map);
@@ -111,7 +107,7 @@ std::optional<Reorientation> FindReorientation(const ImageInfo& map, const Image
 
 std::string DescribeGrid(const ImageInfo& info) {
   std::string text = DescribeExtents(info.extents);
-  const std::vector<Affine> affines = AffinesOf(info);
+  const std::vector<Affine> affines = info.Affines();
   if (affines.empty()) return text;
   for (const char* lead = " with the affine ["; const auto& [x, y, z, origin] : affines[0]) {
     // Adding zero turns -0 into 0.

@@ -52,13 +52,6 @@ absl::Status AddRest(InputFile& file, Checksum& hash) {
   }
 }
 
-// A link whose target is missing is something: datasets use those for files not yet fetched.
-bool HoldsNothing(const std::string& path) {
-  std::error_code error;
-  return fs::symlink_status(path, error).type() == fs::file_type::not_found ||
-         fs::file_size(path, error) == 0;
-}
-
 absl::StatusOr<bool> IsSigned(const std::string& header, const std::string& voxels) {
   ABSL_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(header));
   ABSL_ASSIGN_OR_RETURN(std::string start, ReadBlock(file));
@@ -96,6 +89,12 @@ std::string SignPng(std::string png) {
   Store<uint32_t>(chunk.size() - 12, chunk.data(), true);
   png.insert(kPngHeaderBytes, chunk);
   return Sign(std::move(png));
+}
+
+bool HoldsNothing(const std::string& path) {
+  std::error_code error;
+  return fs::symlink_status(path, error).type() == fs::file_type::not_found ||
+         fs::file_size(path, error) == 0;
 }
 
 bool IsReplaceable(const std::string& header, const std::string& voxels) {

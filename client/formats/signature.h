@@ -18,6 +18,10 @@ std::string Sign(std::string header, const Contents& voxels = {});
 // Adds a signature as a text chunk.
 std::string SignPng(std::string png);
 
+// Whether the file is absent or empty. A link whose target is missing is something: datasets use
+// those for files not yet fetched.
+bool HoldsNothing(const std::string& path);
+
 // Whether writing these files would destroy nothing but such a result. For an image in one file,
 // both paths are the same.
 bool IsReplaceable(const std::string& header, const std::string& voxels);

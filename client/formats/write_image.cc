@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "client/formats/bart_header.h"
 #include "client/formats/image.h"
@@ -50,6 +51,25 @@ absl::Status AddSigned(const ImageFiles& files, std::string header, const Conten
   return out.Add(files.header, Concatenate(std::move(header)));
 }
 
+MifHeader MifHeaderFor(const ImageInfo& like) {
+  if (like.mif) return *like.mif;
+  const std::vector<Affine> affines = like.Affines();
+  return MifHeader::Create(affines.empty() ? std::nullopt : std::optional(affines[0]),
+                           like.Spacing(), like.nifti ? like.nifti->FrameSpacing() : 0);
+}
+
+absl::Status AddMif(const ImageFiles& files, const ImageInfo& like, ArrayView voxels,
+                    Encoding encoding, OutputFiles& out) {
+  // MRtrix scales only integers.
+  if (std::isinf(RangeOf(encoding.scalar).second)) encoding = {encoding.scalar, encoding.complex};
+  MifHeader header = MifHeaderFor(like);
+  header.Reshape(like.mif || like.nifti ? like.extents : FitToNifti(like.extents));
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> ordered,
+                        Reorder(voxels, header.Strides(), Order::kFile));
+  if (ordered != nullptr) voxels.bytes = {ordered.get(), voxels.bytes.size()};
+  return AddSigned(files, header.Serialise(encoding), Encode(voxels, encoding), out);
+}
+
 }  // namespace
 
 absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const ArrayView& voxels,
@@ -58,8 +78,10 @@ absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const Ar
     return AddSigned(files, FormatBartHeader(like.extents), Encode(voxels, {.complex = true}), out);
   }
   encoding.complex |= voxels.type == VoxelType::kComplex64;
+  if (files.format == Format::kMif) return AddMif(files, like, voxels, encoding, out);
   const std::vector<uint64_t> extents = like.nifti ? like.extents : FitToNifti(like.extents);
-  const NiftiHeader header = like.nifti ? *like.nifti : NiftiHeader::Blank(extents);
+  NiftiHeader header = like.nifti ? *like.nifti : NiftiHeader::Blank(extents);
+  if (like.mif) header.SetGeometry(like.mif->VoxelToWorld(), like.mif->FrameSpacing());
   encoding.big_endian = header.big_endian();
   const bool pair = files.format == Format::kNiftiPair;
   absl::StatusOr<std::string> bytes = header.Serialise(extents, encoding, pair);

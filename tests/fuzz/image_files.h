@@ -1,4 +1,4 @@
-// What the NIfTI and BART fuzz targets share.
+// What the NIfTI, MRtrix and BART fuzz targets share.
 #ifndef STILLVOX_TESTS_FUZZ_IMAGE_FILES_H_
 #define STILLVOX_TESTS_FUZZ_IMAGE_FILES_H_
 
@@ -33,10 +33,8 @@ inline void ReadAndRewrite(std::string_view bytes, std::string_view voxels,
   std::ofstream(InFolder(voxels)) << bytes.substr(std::min(cut + 3, bytes.size()));
   const absl::StatusOr<Image> image = ReadImage(InFolder("in.hdr"), kMemoryLimit);
   if (!image.ok()) return;
-  if (image->info.nifti) {
-    image->info.nifti->Spacing();
-    image->info.nifti->Affines();
-  }
+  image->info.Spacing();
+  image->info.Affines();
 
   const std::vector<float> samples = ToFloats(image->voxels);
   const bool complex = image->voxels.type == VoxelType::kComplex64;
@@ -54,6 +52,9 @@ inline void ReadAndRewrite(std::string_view bytes, std::string_view voxels,
   Require(again.voxels.shape == floats.shape && IsReplaceable(files.header, files.voxels));
   Require(std::ranges::equal(ToFloats(again.voxels), samples,
                              [](float a, float b) { return a == b || (a != a && b != b); }));
+  if (image->info.mif && again.info.mif) {
+    Require(again.info.mif->Serialise({}) == image->info.mif->Serialise({}));
+  }
   // Replacing a file would cost a sync.
   std::remove(files.header.c_str());
   std::remove(files.voxels.c_str());
