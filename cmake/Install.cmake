@@ -16,7 +16,7 @@ endforeach()
 
 set(installed stillvox stillvox-load stillvox-mrd stillvox-server
   stillvox_client_shared stillvox_kernels_shared stillvox_torch)
-install(DIRECTORY models/default DESTINATION share/stillvox/models)
+install(DIRECTORY models/default models/default-v1 DESTINATION share/stillvox/models)
 
 find_program(PATCHELF patchelf REQUIRED)
 cmake_path(GET XXHASH_LIBRARY PARENT_PATH environment_libraries)

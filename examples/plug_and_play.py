@@ -1,6 +1,6 @@
 """Reconstructs undersampled 3D k-space with a Stillvox server as the prior.
 
-    python examples/plug_and_play.py SCAN.nii.gz [--server HOST:PORT]
+    python examples/plug_and_play.py SCAN.nii.gz [--server HOST:PORT] [--model-version N]
 
 It simulates a noisy, four-fold undersampled acquisition of the middle of a clean scan, and prints
 the PSNR of zero-filling, of L1-wavelet reconstruction (BART's if it is installed, or else SigPy's)
@@ -35,14 +35,18 @@ def ifft(kspace: Array) -> Array:
     return np.fft.fftshift(np.fft.ifftn(np.fft.ifftshift(kspace), norm="ortho"))
 
 
-def plug_and_play(client: stillvox.Client, kspace: Array, sampled: Array, steps: int) -> Array:
+def plug_and_play(
+    client: stillvox.Client, kspace: Array, sampled: Array, steps: int, version: int
+) -> Array:
     """ADMM, with the server in place of a regulariser's proximal step."""
     prior = ifft(kspace)
     dual = np.zeros_like(prior)
     for step, sigma in enumerate(np.geomspace(4 * NOISE, 1.25 * NOISE, steps)):
         weight = 0.25 * (NOISE / sigma) ** 2
         image = ifft((kspace + weight * fft(prior - dual)) / (sampled + weight))
-        prior = client.denoise(image + dual, sigma=sigma, raw=True, tile_offset=[13 * step] * 3)
+        prior = client.denoise(
+            image + dual, sigma=sigma, raw=True, model_version=version, tile_offset=[13 * step] * 3
+        )
         dual += image - prior
     return prior
 
@@ -80,6 +84,8 @@ def main() -> None:
     parser.add_argument("--server", default="127.0.0.1:50051")
     parser.add_argument("--size", type=int, default=48, help="the cube's edge in voxels")
     parser.add_argument("--steps", type=int, default=20)
+    # Version 1 of the default model is the better prior here, and 0 asks for the newest.
+    parser.add_argument("--model-version", type=int, default=1)
     arguments = parser.parse_args()
 
     truth = load_middle(arguments.scan, arguments.size)
@@ -98,9 +104,8 @@ def main() -> None:
     best, weight = max((psnr(baseline(kspace, weight)), weight) for weight in weights)
     print(f"L1-wavelet:    {best:.2f} dB ({baseline.__name__}, weight {weight})")
     with stillvox.Client(arguments.server) as client:
-        print(
-            f"plug-and-play: {psnr(plug_and_play(client, kspace, sampled, arguments.steps)):.2f} dB"
-        )
+        image = plug_and_play(client, kspace, sampled, arguments.steps, arguments.model_version)
+    print(f"plug-and-play: {psnr(image):.2f} dB")
 
 
 if __name__ == "__main__":

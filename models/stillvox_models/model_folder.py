@@ -1,10 +1,12 @@
 """Reads and writes a model's folder: manifest.json and weights.safetensors."""
 
 import json
+import os
+import zlib
 from pathlib import Path
 from typing import Any, Self
 
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import nn
 
 
@@ -22,8 +24,12 @@ class StoredModel(nn.Module):
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        model = cls(read_manifest(folder))
-        model.load_state_dict(load_file(folder / "weights.safetensors"))
+        manifest, path = read_manifest(folder), folder / "weights.safetensors"
+        weights = path.read_bytes()
+        if manifest.pop("crc32", None) not in (None, zlib.crc32(weights)):
+            raise ValueError(f"{path} is damaged: its CRC-32 is not the manifest's crc32")
+        model = cls(manifest)
+        model.load_state_dict(load(weights))
         return model
 
     def save(self, folder: Path, notes: dict[str, str] | None = None) -> None:
@@ -32,12 +38,18 @@ class StoredModel(nn.Module):
             name: (value.half() if "unet" in name.split(".") else value).cpu().contiguous()
             for name, value in self.state_dict().items()
         }
+        weights = save(tensors, notes)
+        manifest = self.manifest | {"crc32": zlib.crc32(weights)}
         files = {
-            "weights.safetensors": save(tensors, notes),
-            "manifest.json": (json.dumps(self.manifest, indent=2) + "\n").encode(),
+            "weights.safetensors": weights,
+            "manifest.json": (json.dumps(manifest, indent=2) + "\n").encode(),
         }
         folder.mkdir(parents=True, exist_ok=True)
+        # The two belong together, so neither is replaced until both are on the disk.
         for name, content in files.items():
-            partial = folder / f".{name}.part"
-            partial.write_bytes(content)
-            partial.replace(folder / name)
+            with (folder / f".{name}.part").open("wb") as partial:
+                partial.write(content)
+                partial.flush()
+                os.fsync(partial.fileno())
+        for name in files:
+            (folder / f".{name}.part").replace(folder / name)

@@ -144,6 +144,8 @@ StagedTile::StagedTile(const JobData& data, int64_t index, Pass pass, NoiseModel
     if (!plan.signature.sparse) live_ = {tile_.box};
   }
 
+  // To a plain denoiser of Gaussian noise, the parts of a complex image are two images.
+  const bool joins_parts = plan.signature.takes_complex && !plan.spec.raw;
   TileTask task{.job = &plan,
                 .pass = pass,
                 .index = index,
@@ -151,7 +153,7 @@ StagedTile::StagedTile(const JobData& data, int64_t index, Pass pass, NoiseModel
                 .origin = live_.box.origin,
                 .extent = live_.box.extent,
                 .frames = plan.stack_frames(),
-                .parts = plan.signature.takes_complex ? plan.parts() : 1,
+                .parts = joins_parts ? plan.parts() : 1,
                 .noise_model = noise_model,
                 .bricks = live_.flags};
   if (plan.spec.intensity_scale > 0) task.intensity_scale = plan.spec.intensity_scale;

@@ -40,7 +40,9 @@ add_subdirectory(adaptive_unet)
 add_subdirectory(imported)
 add_subdirectory(residual_unet)
 
-# The server looks for its default model beside its own folder, here as in an installation.
+# The server looks for the shipped models beside its own folder, here as in an installation.
 file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/share/stillvox/models")
-file(CREATE_LINK "${PROJECT_SOURCE_DIR}/models/default"
-  "${PROJECT_BINARY_DIR}/share/stillvox/models/default" SYMBOLIC)
+foreach(model default default-v1)
+  file(CREATE_LINK "${PROJECT_SOURCE_DIR}/models/${model}"
+    "${PROJECT_BINARY_DIR}/share/stillvox/models/${model}" SYMBOLIC)
+endforeach()

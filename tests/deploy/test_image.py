@@ -24,7 +24,8 @@ def test_the_context_has_all_that_the_build_reads(root, bin_dir):
     named = set(re.findall(rf'{re.escape(source)}/([^\s":]+)', rules))
     read = named & set(run("git", "ls-files", cwd=root).splitlines())
     assert {"CMakeLists.txt", "server/app/main.cc"} <= read
-    assert read | {"models/default/weights.safetensors"} <= context_files()
+    weights = {f"models/{name}/weights.safetensors" for name in ("default", "default-v1")}
+    assert read | weights <= context_files()
 
 
 def test_images_are_for_any_user_and_have_no_compiler(images):

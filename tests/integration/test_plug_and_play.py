@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import pytest
 
-def test_the_example_beats_both_baselines(root, server):
+
+@pytest.mark.parametrize(("flags", "least"), [([], 38.2), (["--model-version=2"], 36.8)])
+def test_the_example_beats_both_baselines(root, server, flags, least):
     example, scan = root / "examples/plug_and_play.py", root / "samples/colin27_t1w.nii.gz"
-    command = [sys.executable, example, scan, "--server", server.address]
+    command = [sys.executable, example, scan, "--server", server.address, *flags]
     lines = subprocess.check_output(command, text=True).splitlines()
     zero_filling, wavelet, plug_and_play = (float(line.split()[1]) for line in lines)
     assert zero_filling < wavelet < plug_and_play
-    assert round(plug_and_play, 1) >= 38.2
+    assert round(plug_and_play, 1) >= least

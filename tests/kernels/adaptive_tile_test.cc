@@ -42,7 +42,7 @@ std::vector<TileInput> EveryKind(const TileExtent& extent, int parts) {
     }
     if (i == 4) input.settings.coils = 8;
     if (i == 6) input.settings.coils = Tile::kGaussian;
-    input.settings.raw = i == 5;
+    input.settings.raw = input.settings.white_noise = i == 5;
     input.settings.sigma_scale = i == 7 ? 1.5F : 1;
     inputs.push_back(std::move(input));
   }
@@ -233,6 +233,16 @@ TEST_P(AdaptiveTileTest, AFewNegativeVoxelsLeaveAMagnitudeOne) {
   for (float& value : input.image) value = std::abs(value);
   input.image[1000] = input.image[2000] = -500;
   EXPECT_TRUE(RunOne(input).summary.is_magnitude);
+}
+
+TEST_P(AdaptiveTileTest, ANegatedMagnitudeGivesTheNegatedResult) {
+  TileInput input = {Normal(Count(kExtent), 0, 30, 0)};
+  for (float& value : input.image) value = std::abs(value);
+  input.image[1000] = -500;
+  TileOutput expected = RunOne(input);
+  for (float& value : input.image) value = -value;
+  for (float& value : expected.denoised) value = -value;
+  EXPECT_TRUE(Agree(RunOne(input), expected));
 }
 
 TEST_P(AdaptiveTileTest, TheMeanSigmaIsOverLiveVoxels) {

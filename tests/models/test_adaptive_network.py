@@ -20,14 +20,14 @@ from support.networks import (
 from support.protocol import G_FACTOR, GAUSSIAN, MASK, RICIAN, SIGMA_MAP, Connection, chunks, header
 from torch.nn import functional
 
-from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
+from stillvox_models.adaptive.denoiser import CONDITIONS, AdaptiveDenoiser
 
 SHAPE = 13, 18, 22
 SIGMA = 20.0
 
 
 def default_manifest(root):
-    return json.loads((root / "tests/fuzz/seeds/model_fuzzer/adaptive_unet").read_text())
+    return json.loads((root / "models/default/manifest.json").read_text())
 
 
 @pytest.fixture(scope="module")
@@ -93,6 +93,7 @@ def make_cases():
         "plain": (magnitude, {}),
         "signed": (signed, {}),
         "negated": (-magnitude, {}),
+        "mostly negative": (-signed, {}),
         "gaussian": (magnitude, {"noise": "gaussian"}),
         "rician with negatives": (signed, {"noise": "rician"}),
         "stray negative": (edited(magnitude, (np.s_[2, 3, 4], -900)), {}),
@@ -107,7 +108,7 @@ def make_cases():
         ),
         "eight coils": (np.hypot(magnitude, 70), {"coils": 8, "sigma": SIGMA}),
         "four coils, estimated": (np.hypot(magnitude, 50), {"coils": 4}),
-        "raw": (flat, {"raw": True, "sigma": SIGMA}),
+        "raw": (flat, {"raw": True, "sigma": SIGMA / 10}),
         "flat backgrounds": (flat, {}),
         "outliers": (edited(magnitude, (np.s_[6, 9, 11], 1e9), (np.s_[0, 0, :2], -1e6)), {}),
         "holes": (edited(magnitude, *holes), {}),
@@ -123,7 +124,7 @@ def make_cases():
         "random phase": ((complex_image * np.exp(1j * turns)).astype(np.complex64), {}),
         "rough phase": ((complex_image * np.exp(0.55j * turns)).astype(np.complex64), {}),
         "complex masked": (scan(corners.shape), {"mask": corners}),
-        "complex slice": (scan((1, 15, 9)), {"raw": True, "sigma": SIGMA}),
+        "complex slice": (scan((1, 15, 9)), {"sigma": SIGMA}),
         "real as complex": (magnitude.astype(np.complex64), {}),
         "signed as complex": (signed.astype(np.complex64), {}),
     }
@@ -151,9 +152,13 @@ def in_python(model, image, *, noise=None, mask=None, **options):
     inside = np.isfinite(image) & (True if mask is None else mask)
     seen = np.where(inside, image, 0)
     seen = seen if seen.imag.any() else seen.real.copy()
-    results = model(padded(seen), inside=padded(inside), **options)
+    # Nor has it negated magnitudes, or raw jobs, whose spectrum and excess conditions are 0.
+    sign = -1 if np.isrealobj(seen) and seen.max() < 0 else 1
+    kept = torch.arange(CONDITIONS) < (4 if options.get("raw") else CONDITIONS)
+    with model.unet.embed.register_forward_pre_hook(lambda _, inputs: inputs[0] * kept):
+        results = model(padded(sign * seen), inside=padded(inside), **options)
     denoised, sigma = (v[0, 0][tuple(map(slice, image.shape))].numpy() for v in results)
-    return np.where(sigma > 0, denoised, image), sigma
+    return np.where(sigma > 0, sign * denoised, image), sigma
 
 
 def messages(image, *, noise=None, mask=None, sigma=None, g_factor=None, **fields):
@@ -232,8 +237,8 @@ def test_the_server_computes_the_python_network(client, model, device, case):
 
 
 def test_each_tile_chooses_its_noise_model(client):
-    rician = {"plain", "stray negative", "outliers", "real as complex"}
-    for case in rician | {"signed", "negated", "complex", "signed as complex"}:
+    rician = {"plain", "negated", "stray negative", "outliers", "real as complex"}
+    for case in rician | {"signed", "mostly negative", "complex", "signed as complex"}:
         chosen = client.run(messages(CASES[case][0])).summary.noise_model
         assert chosen == (RICIAN if case in rician else GAUSSIAN), case
 
@@ -244,6 +249,15 @@ def test_a_random_phase_is_kept_and_its_magnitude_denoised_alone(client, device)
     alone, _ = in_server(client, np.abs(image))
     errors = np.abs(denoised - alone * image / np.abs(image)) / sigma
     assert_small(errors, 2e-4 if device == "cpu" else 2e-2, "a random phase")
+
+
+def test_a_raw_complex_image_is_denoised_as_its_two_parts(client):
+    image, _ = CASES["complex"]
+    whole, real, imag = (
+        in_server(client, values.copy(), raw=True, sigma=SIGMA)[0]
+        for values in (image, image.real, image.imag)
+    )
+    np.testing.assert_array_equal(whole, real + 1j * imag)
 
 
 def test_output_does_not_wait_for_the_noise_model(client):

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 from scipy import ndimage
-from support.server_process import ServerProcess
 
 import stillvox
-from stillvox_models.denoiser import Denoiser
+from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
 from stillvox_models.volumes import add_noise, psnr, read_scan
 
 
@@ -28,7 +27,7 @@ def client(server):
 
 
 def test_the_weights_have_the_stated_size(root):
-    assert round((root / "models/default/weights.safetensors").stat().st_size / 1e6, 1) == 7.6
+    assert round((root / "models/default/weights.safetensors").stat().st_size / 1e6, 1) == 8.7
 
 
 @pytest.mark.parametrize(("sigma", "least"), [(0.05, 36.8), (0.15, 32.1)])
@@ -57,23 +56,26 @@ def test_negative_values_cost_little(client, clean, sign, offset):
 
 
 def test_no_settings_leave_no_noise_in_smooth_anatomy(client, colin):
-    """The UNet allows for a scan's own noise in an estimate, which costs most inside a brain."""
     clean = colin[66:114, 84:132, 66:114]
     noisy = add_noise(clean, 0.05)
     given = psnr(client.denoise(noisy, sigma=0.05), clean)
     assert psnr(client.denoise(noisy), clean) > given - 0.29
 
 
-def test_the_attention_does_work(bin_dir, root, client, clean, tmp_path):
-    model = Denoiser.load(root / "models/default")
+@torch.no_grad()
+def test_the_attention_does_work(root, clean):
+    """In PyTorch, because the server refuses these weights without it."""
+    model, clean = AdaptiveDenoiser.load(root / "models/default"), clean[:24, :24, 28:60]
+    noisy = torch.from_numpy(add_noise(clean, 0.05))[None, None]
+
+    def score():
+        return psnr(model(noisy, sigma=0.05)[0][0, 0].numpy(), clean)
+
+    with_attention = score()
     for name, parameter in model.named_parameters():
         if ".attention.out." in name:
-            parameter.data.zero_()
-    model.save(tmp_path)
-    noisy = add_noise(clean, 0.05)
-    with ServerProcess(bin_dir / "stillvox-server", "--models", tmp_path) as without:
-        lower = psnr(stillvox.Client(without.address).denoise(noisy, sigma=0.05), clean)
-    assert lower < psnr(client.denoise(noisy, sigma=0.05), clean) - 0.05
+            parameter.zero_()
+    assert score() < with_attention - 0.05
 
 
 @pytest.mark.parametrize("gain", [1e-30, 1e-6, 1e9, 1e30])

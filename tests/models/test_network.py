@@ -1,4 +1,4 @@
-"""The served network against the one that is trained, and what a model folder must hold."""
+"""The served residual_unet against the one that is trained, and what a model folder must hold."""
 
 import json
 
@@ -21,7 +21,7 @@ from stillvox_models.layers import box_mean
 
 
 def default_manifest(root):
-    return json.loads((root / "models/default/manifest.json").read_text())
+    return json.loads((root / "models/default-v1/manifest.json").read_text())
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,7 @@ class UNetTest : public testing::TestWithParam<at::DeviceType> {
   const c10::InferenceMode inference_;
   const std::string bytes_ = ReadModelFile("weights.safetensors");
   const UNetSpec spec_ =
-      std::get<residual_unet::Kind>(ParseManifest(ReadModelFile("manifest.json"))->kind).unet;
+      std::get<adaptive_unet::Kind>(ParseManifest(ReadModelFile("manifest.json"))->kind).unet;
   at::Tensor features_;
   at::Tensor conditions_;
   at::Tensor bricks_;

@@ -88,7 +88,7 @@ class JobOptions(TypedDict, total=False):
     not_phase: bool
     """Denoises an image even if it looks like a phase."""
     noise: Literal["auto", "gaussian", "rician"]
-    """"auto" is Rician unless the image is complex or has a negative voxel."""
+    """"auto" is Rician unless the image is complex or signed."""
     mask: object
     """One volume that is non-zero where voxels are to be denoised, or "auto"."""
     strength: float

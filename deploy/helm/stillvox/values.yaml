@@ -45,7 +45,7 @@ maxConnectionAgeSeconds: 60
 flags: {}
 
 models:
-  # A PersistentVolumeClaim with model folders, to serve instead of the image's model.
+  # A PersistentVolumeClaim with model folders, to serve instead of the image's models.
   claimName: ""
   subPath: ""
 

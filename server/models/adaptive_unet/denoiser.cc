@@ -42,6 +42,7 @@ Tile ForKernels(const TileTask& task) {
           .sigma_scale = task.sigma_scale(),
           .coils = CoilsOf(task),
           .raw = task.job->spec.raw,
+          .white_noise = task.job->spec.raw,
           .applied_sigma = OrNull(task.applied_sigma)};
 }
 

@@ -18,6 +18,7 @@ inline constexpr uint32_t kClusteredZero = 4;
 // Beside the range of the values around it.
 inline constexpr uint32_t kClearlyNegative = 8;
 inline constexpr uint32_t kNearZero = 16;
+inline constexpr uint32_t kClearlyPositive = 32;
 
 STILLVOX_HOST_DEVICE bool HasFlag(uint32_t flags, int voxel, uint32_t flag) {
   return (flags >> (8 * voxel) & flag) != 0;
@@ -117,6 +118,7 @@ struct FlagVoxels {
       if (high == low) own |= kFlatCentre;
       if (value == 0 && zeros[i] + zeros[i + 1] + zeros[i + 2] >= 3) own |= kClusteredZero;
       if (value < -margin) own |= kClearlyNegative;
+      if (value > margin) own |= kClearlyPositive;
       if (std::fabs(value) <= margin) own |= kNearZero;
       flags |= own << (8 * i);
     }
@@ -126,7 +128,7 @@ struct FlagVoxels {
 
 // Takes the background out of the workspace's image, and decides the noise model.
 struct FindLive {
-  enum { kLive, kNegatives, kNearZeros, kSums };
+  enum { kLive, kNegatives, kNearZeros, kPositives, kSums };
 
   STILLVOX_HOST_DEVICE Sums<kSums> Visit(const Work& work, int tile, const TileState& state,
                                          int quad) const {
@@ -137,6 +139,7 @@ struct FindLive {
     int live = 0;
     int negatives = 0;
     int near_zeros = 0;
+    int positives = 0;
     STILLVOX_UNROLL
     for (int i = 0; i < kCell; ++i) {
       if (!HasFlag(flags, i, kInside)) continue;
@@ -148,20 +151,29 @@ struct FindLive {
       ++live;
       negatives += HasFlag(flags, i, kClearlyNegative);
       near_zeros += HasFlag(flags, i, kNearZero);
+      positives += HasFlag(flags, i, kClearlyPositive);
     }
     return {{static_cast<double>(live), static_cast<double>(negatives),
-             static_cast<double>(near_zeros)}};
+             static_cast<double>(near_zeros), static_cast<double>(positives)}};
   }
 
   STILLVOX_HOST_DEVICE void Conclude(const Work& work, int tile, const Sums<kSums>& sums,
                                      TileState& state) const {
-    const bool is_signed =
-        sums.at[kNegatives] >= 4 && 50 * sums.at[kNegatives] > sums.at[kNearZeros];
+    const bool has_negatives = AreMany(sums.at[kNegatives], sums.at[kNearZeros]);
+    const bool has_positives = AreMany(sums.at[kPositives], sums.at[kNearZeros]);
     int coils = state.tile.coils;
-    if (coils == Tile::kUndecided) coils = is_signed ? Tile::kGaussian : 1;
+    if (coils == Tile::kUndecided) {
+      coils = has_negatives && has_positives ? Tile::kGaussian : 1;
+      state.negated = has_negatives && !has_positives;
+    }
     state.coils = state.complex ? 1 : coils;
     WriteNoiseModel(state.coils, work.inputs.conditions + tile * kCellConditions);
     work.summaries[tile] = {0, static_cast<int32_t>(sums.at[kLive]), !state.complex && coils > 0};
+  }
+
+  // Resampling leaves a few voxels of a magnitude on the wrong side of zero.
+  STILLVOX_HOST_DEVICE static bool AreMany(double count, double near_zeros) {
+    return count >= 4 && 50 * count > near_zeros;
   }
 
   // As two conditions.

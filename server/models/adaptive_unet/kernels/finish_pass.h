@@ -31,16 +31,18 @@ struct SubtractNoise {
     const Quad sigma = work.sigma[at];
     const auto noise = LoadAs<T, kCell>(work.noise.of_value, at * kCell);
     const float floor = state.coils > 1 ? std::sqrt(2 * static_cast<float>(state.coils - 1)) : 0;
+    const float sign = state.gain < 0 ? -1 : 1;
     Quad result;
     bool changes[kCell];
     STILLVOX_UNROLL
     for (int i = 0; i < kCell; ++i) {
-      const float value = image.at[i];
+      const float value = sign * image.at[i];
       // What is not positive is no magnitude's noise. An absent voxel fails the first test.
       changes[i] =
           std::fabs(value) < kLargest && sigma.at[i] != 0 && (state.coils == 0 || value > 0);
-      result.at[i] = value - InImageUnits(noise.at[i], state.gain < 0 ? -sigma.at[i] : sigma.at[i]);
+      result.at[i] = value - InImageUnits(noise.at[i], sigma.at[i]);
       if (state.coils > 0) result.at[i] = WithoutFloor(result.at[i], floor * sigma.at[i]);
+      result.at[i] *= sign;
     }
 
     const Unpadded part(work.extent, PointAt(work.quads, quad));

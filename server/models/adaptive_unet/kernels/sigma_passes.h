@@ -77,8 +77,8 @@ struct Vote {
     float* conditions = work.inputs.conditions + tile * kConditions + kCorrelationConditions;
     STILLVOX_UNROLL
     for (int i = 0; i < kCorrelations; ++i) {
-      conditions[i] =
-          2 * Clamp(static_cast<float>(sums.WeightedMean(kFirstCorrelation + i)), -1.0F, 1.0F);
+      const auto correlation = static_cast<float>(sums.WeightedMean(kFirstCorrelation + i));
+      conditions[i] = state.tile.white_noise ? 0 : 2 * Clamp(correlation, -1.0F, 1.0F);
     }
   }
 };
@@ -172,7 +172,8 @@ struct FindScale {
                                      TileState& state) const {
     const auto gain = static_cast<float>(std::exp(-sums.WeightedMean(kLogScale)));
     // A tile and its negative are the same problem.
-    const bool negates = state.coils == Tile::kGaussian && sums.WeightedMean(kPolarity) < -0.5;
+    const bool negates =
+        state.coils == Tile::kGaussian ? sums.WeightedMean(kPolarity) < -0.5 : state.negated;
     state.gain = negates ? -gain : gain;
     state.typical = RelativeSigma(static_cast<float>(std::exp(sums.WeightedMean(kLogSigma))), gain);
 
@@ -182,7 +183,8 @@ struct FindScale {
     conditions[kTrustCondition] = 0;
     // If sigma is less than the noise that the tile shows, the rest is to be kept.
     const double excess = sums.WeightedMean(kLogEstimate) - sums.WeightedMean(kLogSigma);
-    conditions[kExcessCondition] = static_cast<float>(4 * Clamp(excess, 0.0, 1.0));
+    conditions[kExcessCondition] =
+        state.tile.white_noise ? 0 : static_cast<float>(4 * Clamp(excess, 0.0, 1.0));
     TileSummary& summary = work.summaries[tile];
     summary.mean_sigma = summary.live_voxels > 0 ? sums.at[kSigma] / summary.live_voxels : 0;
   }

@@ -33,7 +33,7 @@ inline constexpr int kConditions = 5 + kCorrelations;
 // effect on any result, and stay as they are.
 struct Tile {
   static constexpr int kGaussian = 0;
-  // The tile's values decide between Gaussian noise and one coil.
+  // The tile's values decide between Gaussian noise and one coil, whose image may be negated.
   static constexpr int kUndecided = -1;
 
   // FinishTiles replaces it with the denoised tile. In a complex batch the imaginary parts follow.
@@ -51,6 +51,8 @@ struct Tile {
   int coils = kUndecided;
   // Flat regions and zeros are ordinary values instead of background.
   bool raw = false;
+  // The UNet is told of white noise of that sigma, whatever spectrum and level the tile shows.
+  bool white_noise = false;
   // Optional. PrepareTiles writes each voxel's sigma here, and 0 unless it is inside. It may be
   // `sigma_map` or `g_factor`.
   float* applied_sigma = nullptr;

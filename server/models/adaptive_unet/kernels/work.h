@@ -97,6 +97,8 @@ struct TileState {
   bool complex = false;
   // Decided, and 1 for a complex tile.
   int coils = 0;
+  // Whether it was found to be the negative of a magnitude.
+  bool negated = false;
   // The mean log energy of the cells. Votes are relative to it, so they keep their precision.
   float reference = 0;
   // What is added to each cell's smoothed votes.

@@ -1,0 +1,101 @@
+"""What a user says of the noise, through the command line and the default model."""
+
+import numpy as np
+import pytest
+from support.scans import SIGMA, brain, complex_noise, head_and_air, magnitude_of, psnr
+
+CLEAN = brain()
+NOISY = magnitude_of(CLEAN)
+X, Y, Z = np.indices(CLEAN.shape)
+# As parallel imaging's: highest in the middle, with a sharp edge where the folds end.
+G_FACTOR = 1 + np.exp(-(((X - 20) / 9) ** 2)) * np.where(Y > 15, 1.5, 0.4)
+
+
+def root_sum_of_squares(clean, coils, sigma):
+    images = (magnitude_of(clean / np.sqrt(coils), sigma, seed) for seed in range(coils))
+    return np.sqrt(sum(image**2 for image in images))
+
+
+@pytest.mark.parametrize(
+    ("coils", "given", "bias"),
+    [
+        *((coils, True, 0.03) for coils in (1, 4, 8, 32)),
+        (1, False, 0.03),
+        (4, False, 0.05),
+        (8, False, 0.05),
+    ],
+)
+def test_coils_leave_little_bias_at_an_snr_of_2(stillvox_denoise, coils, given, bias):
+    dim = np.abs(X - 20) < 12
+    clean = np.where(dim, 2 * SIGMA, CLEAN)
+    options = {"sigma": SIGMA} if given else {}
+    result = stillvox_denoise(root_sum_of_squares(clean, coils, SIGMA), coils=coils, **options)
+    assert result[np.abs(X - 20) < 9].mean() == pytest.approx(2 * SIGMA, rel=bias)
+
+
+@pytest.mark.parametrize("coils", [8, 24])
+def test_the_error_of_several_coils_falls_as_one_coils_does(stillvox_denoise, coils):
+    clean = head_and_air()
+
+    def gain(count):
+        noisy = root_sum_of_squares(clean, count, 0.04)
+        result = stillvox_denoise(noisy, coils=count)
+        return psnr(result, clean, clean > 0.05) - psnr(noisy, clean, clean > 0.05)
+
+    assert gain(coils) > gain(1) - 1.5
+
+
+def test_a_g_factor_has_its_level_estimated(stillvox_denoise):
+    sigma = 0.03 * G_FACTOR
+    noisy = np.abs(CLEAN + complex_noise(CLEAN.shape, sigma))
+    result = stillvox_denoise(noisy, g_factor=7 * G_FACTOR, noise_map="applied.nii")
+    level = stillvox_denoise.read("applied.nii") / sigma
+    np.testing.assert_allclose(level, level.mean(), rtol=1e-4)
+    assert level.mean() == pytest.approx(1, rel=0.15)
+    told = stillvox_denoise(noisy, sigma_map=sigma)
+    assert psnr(result, CLEAN) > psnr(told, CLEAN) - 0.5
+    np.testing.assert_allclose(
+        stillvox_denoise(noisy, g_factor=G_FACTOR, sigma=0.03), told, atol=0.02 * SIGMA
+    )
+
+
+def test_a_larger_sigma_scale_removes_more(stillvox_denoise):
+    removed, levels = [], []
+    for scale in 0.5, 1, 2:
+        result = stillvox_denoise(NOISY, sigma_scale=scale, noise_map="applied.nii")
+        removed.append(np.std(result - NOISY))
+        levels.append(stillvox_denoise.read("applied.nii") / scale)
+    assert removed[0] < 0.9 * removed[1] and removed[1] < removed[2]
+    np.testing.assert_allclose(levels, [levels[1]] * 3, rtol=1e-6)
+
+
+def test_each_volume_may_have_its_own_sigma(stillvox_denoise):
+    volumes = [magnitude_of(CLEAN, sigma) for sigma in (0.02, 0.1)]
+    result = stillvox_denoise(np.stack(volumes, -1), sigma="0.02,0.1")
+    for index, sigma in enumerate((0.02, 0.1)):
+        alone = stillvox_denoise(volumes[index], sigma=sigma)
+        np.testing.assert_array_equal(result[..., index], alone)
+
+
+def test_raw_takes_the_noise_for_gaussian(stillvox_denoise):
+    clean = head_and_air()
+    noisy = magnitude_of(clean)
+    air = clean < 0.02
+    assert stillvox_denoise(noisy, "--raw", sigma=SIGMA)[air].mean() == pytest.approx(
+        noisy[air].mean(), rel=0.1
+    )
+    assert stillvox_denoise(noisy, sigma=SIGMA)[air].mean() < 0.5 * noisy[air].mean()
+
+
+@pytest.mark.parametrize("case", ["magnitude", "varying", "masked", "complex", "coils"])
+def test_our_own_noise_map_gives_our_result_again(stillvox_denoise, case):
+    image, options = {
+        "magnitude": (NOISY, {}),
+        "varying": (CLEAN + complex_noise(CLEAN.shape, 0.03 * G_FACTOR).real, {}),
+        "masked": (NOISY, {"mask": X + Y < 45}),
+        "complex": (CLEAN * np.exp(0.5j * Y) + complex_noise(CLEAN.shape), {}),
+        "coils": (root_sum_of_squares(CLEAN, 8, SIGMA), {"coils": 8}),
+    }[case]
+    first = stillvox_denoise(image, noise_map="own.nii", **options)
+    again = stillvox_denoise(image, sigma_map=stillvox_denoise.read("own.nii"), **options)
+    np.testing.assert_array_equal(again, first)
