@@ -27,6 +27,8 @@ struct ModelInfo {
   bool imported = false;
   // A compiled or traced program, which may run on one kind of device only.
   bool device_bound = false;
+  // Its weights have learnt nothing, as for a test or a benchmark, so it need remove no noise.
+  bool untrained = false;
 };
 
 // Weights, resident on every device of the Runtime that loaded them. Immutable and thread-safe.

@@ -23,9 +23,10 @@ namespace {
 constexpr Extent kProbeExtent{16, 16, 16};
 constexpr int64_t kProbeFrames = 16;
 constexpr float kSigma = 50;
-// Both in units of sigma. The noisy phantom itself is 1 from the clean one, and half precision
-// moves an answer by far less than the second.
-constexpr double kMaxError = 1.25;
+// All in units of sigma. The noisy phantom itself is 1 from the clean one, so a denoiser that does
+// nothing fails the first. Half precision moves an answer by far less than the last.
+constexpr double kMaxError = 0.9;
+constexpr double kMaxUntrainedError = 1.25;
 constexpr double kMaxDisagreement = 0.1;
 // An imported model's answer has units of its own, so this is a share of its root mean square.
 constexpr double kMaxImportedDisagreement = 0.03;
@@ -159,6 +160,24 @@ absl::Status CheckNear(const std::vector<float>& answer, const std::vector<float
                                           ", and at most ", limit, " is allowed"));
 }
 
+absl::Status CheckRemovesNoise(Backend& backend, const Model& model, const Phantom& probe,
+                               const std::vector<float>& answer, const std::vector<float>& clean,
+                               std::string_view device) {
+  const std::string_view what = "the clean phantom";
+  if (model.info().untrained) {
+    return CheckNear(answer, clean, kMaxUntrainedError, {}, device, what);
+  }
+  absl::Status status = CheckNear(answer, clean, kMaxError, {}, device, what);
+  if (status.ok() && model.info().signature.sigma == SigmaUse::kGivenOrEstimated) {
+    ABSL_ASSIGN_OR_RETURN(const auto blind, Run(backend, model, probe, 0));
+    status = CheckNear(blind, clean, kMaxError, {}, device,
+                       absl::StrCat(what, " when the model estimates sigma"));
+  }
+  ABSL_RETURN_IF_ERROR(status) << "the weights are damaged or need more training (the manifest of "
+                                  "a model for tests may say \"untrained\": true)";
+  return absl::OkStatus();
+}
+
 absl::Status CheckInfo(const ModelInfo& info) {
   if (!IsPlainName(info.name) || info.version == 0) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -251,7 +270,7 @@ absl::StatusOr<std::shared_ptr<const Model>> LoadCheckedModel(const std::filesys
       ABSL_ASSIGN_OR_RETURN(const auto again, Run(backend, *model, probe, kSigma));
       ABSL_RETURN_IF_ERROR(CheckNear(answer, again, 0, unit, name, "that of a second run"));
     } else {
-      ABSL_RETURN_IF_ERROR(CheckNear(answer, clean, kMaxError, unit, name, "the clean phantom"));
+      ABSL_RETURN_IF_ERROR(CheckRemovesNoise(backend, *model, probe, answer, clean, name));
     }
     const std::vector<float>& first = first_answers.try_emplace(device, answer).first->second;
     ABSL_RETURN_IF_ERROR(CheckNear(answer, first, 0, unit, name, "that of another worker"));

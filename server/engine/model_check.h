@@ -12,8 +12,9 @@
 namespace stillvox {
 
 // Loads a model and has every worker denoise a phantom whose clean form is known. Each answer must
-// be near the clean phantom, the same to the bit as those of the device's other workers, and near
-// the answer of `reference`, if that is not null. GPU workers are also warmed up at full size.
+// be nearer to the clean phantom than its input was, the same to the bit as those of the device's
+// other workers, and near the answer of `reference`, if that is not null. GPU workers are also
+// warmed up at full size.
 //
 // An imported model need not come near the clean phantom. Its answer must be finite and the same
 // on a second run, and it must take a thin tile as well.

@@ -28,6 +28,7 @@ Manifest Read(const Field& root) {
   manifest.info.version = static_cast<uint32_t>(root["version"].Integer(1, UINT32_MAX));
   manifest.info.description = root["description"].Text(1000);
   ReadKind(root, manifest.info, manifest.kind);
+  manifest.info.untrained = root.Has("untrained") && root["untrained"].Boolean();
   // libtorch skips a zip file's own checksums, and would run damaged code.
   if (manifest.info.device_bound || root.Has("crc32")) {
     manifest.crc32 = static_cast<uint32_t>(root["crc32"].Integer(0, UINT32_MAX));

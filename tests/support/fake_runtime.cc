@@ -33,7 +33,9 @@ class FakeModel : public Model {
   FakeModel(const FakeModelSpec& spec, FakeKind kind)
       : spec_(spec),
         kind_(std::move(kind)),
-        info_{spec.name, spec.version, "A fake", kind_.signature, spec.tiling} {}
+        info_{spec.name, spec.version, "A fake", kind_.signature, spec.tiling} {
+    info_.untrained = true;
+  }
 
   const ModelInfo& info() const override { return info_; }
   const FakeModelSpec& spec() const { return spec_; }
@@ -42,7 +44,7 @@ class FakeModel : public Model {
  private:
   const FakeModelSpec spec_;
   const FakeKind kind_;
-  const ModelInfo info_;
+  ModelInfo info_;
 };
 
 double Mean(std::span<const float> values) {

@@ -77,9 +77,9 @@ absl::Status CheckCrc32(std::string_view bytes, const Manifest& manifest) {
   if (!manifest.crc32) return absl::OkStatus();
   const uLong crc = crc32_z(0, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
   if (crc == *manifest.crc32) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat("its CRC-32 is ", crc, ", but the manifest's crc32 is ",
-                                          *manifest.crc32,
-                                          "; the file is damaged or belongs to another model"));
+  return absl::DataLossError(
+      absl::StrCat("its CRC-32 is ", crc, ", but the manifest's crc32 is ", *manifest.crc32,
+                   "; the file is damaged, or was changed without the manifest"));
 }
 
 struct TorchModel : Model {

@@ -48,6 +48,7 @@ class Comparison:
         model, folder = load_model(setting.model), setting.model
         if not attention:
             model, folder = without_attention(model), setting.scratch / "without-attention"
+            model.manifest["untrained"] = True
             model.save(folder)
         extents = tiles(folder, setting.cube)
         self.seconds = setting.seconds
