@@ -27,6 +27,10 @@ absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models,
     }
   }
   if (found != nullptr && !found->outputs.empty()) return found;
+  if (name.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("the server has no default model now; give --model. It has ", known));
+  }
   return absl::NotFoundError(
       absl::StrCat("the server has no model '", name, "'",
                    job.model_version == 0 ? "" : absl::StrCat(" of version ", job.model_version),

@@ -129,7 +129,7 @@ void AddFlags(CLI::App& app, Settings& s) {
   group = "Models";
   add("--models", Text(s.models, "DIR"), "A folder of models [the bundled ones]");
   add("--default-model", Text(s.default_model, "NAME"),
-      "The model for jobs that name none, if there are several [default]");
+      "The model for jobs that name none [default, or the only one at the start]");
   add("--reload-interval", Duration(s.reload_interval),
       "How often to look for changed models, tokens and certificates [10s]");
 

@@ -56,7 +56,7 @@ absl::Status Server::Load(Runtime& runtime, Runtime* reference) {
   ABSL_RETURN_IF_ERROR(core_.Start(runtime));
   const ModelStore::Changes changes = RefreshModels(true);
   if (!changes.errors.empty()) return changes.errors.front();
-  if (settings_.default_model != Settings().default_model) {
+  if (!settings_.default_model.empty()) {
     ABSL_RETURN_IF_ERROR(core_.models().Find(settings_.default_model, 0).status()).SetPrepend()
         << "--default-model is wrong: ";
   }

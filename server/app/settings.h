@@ -28,7 +28,7 @@ struct Settings {
   Seconds max_connection_age{};
 
   std::string models;
-  std::string default_model = "default";
+  std::string default_model;
   Seconds reload_interval{10};
 
   std::string device = "auto";

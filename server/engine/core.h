@@ -25,7 +25,8 @@ class Core {
  public:
   struct Options {
     std::filesystem::path models;
-    std::string default_model = "default";
+    // As ModelStore takes it.
+    std::string default_model;
     Engine::Options engine;
     int64_t memory_budget = int64_t{1} << 30;
     int64_t max_calls = 1024;

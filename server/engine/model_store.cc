@@ -15,6 +15,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr std::string_view kUsualDefault = "default";
+
 // Sorted. Hidden entries are left out, so that a folder can be prepared under such a name.
 std::vector<fs::path> Children(const fs::path& folder) {
   std::vector<fs::path> children;
@@ -116,8 +118,21 @@ ModelStore::Changes ModelStore::Refresh(const Loader& load, bool retry) {
   }
   folders_ = std::move(next);
   const std::lock_guard lock(mutex_);
+  if (default_name_.empty() && !models.empty()) {
+    const auto name = [](const ModelPtr& model) -> std::string_view { return model->info().name; };
+    if (std::ranges::count(models, kUsualDefault, name) > 0) {
+      default_name_ = kUsualDefault;
+    } else if (models_.empty() && name(models.front()) == name(models.back())) {
+      default_name_ = name(models.front());
+    }
+  }
   models_.swap(models);
   return changes;
+}
+
+std::string ModelStore::default_name() const {
+  const std::lock_guard lock(mutex_);
+  return default_name_;
 }
 
 std::vector<ModelStore::ModelPtr> ModelStore::List() const {
@@ -128,21 +143,20 @@ std::vector<ModelStore::ModelPtr> ModelStore::List() const {
 absl::StatusOr<ModelStore::ModelPtr> ModelStore::Find(std::string_view name,
                                                       uint32_t version) const {
   const std::vector<ModelPtr> models = List();
-  if (name.empty()) {
-    const bool only_one = !models.empty() && models[0]->info().name == models.back()->info().name;
-    name = only_one ? models[0]->info().name : default_name_;
-  }
+  const std::string wanted = name.empty() ? default_name() : std::string(name);
   for (auto model = models.rbegin(); model != models.rend(); ++model) {
     const ModelInfo& info = (*model)->info();
-    if (info.name == name && (version == 0 || info.version == version)) return *model;
+    if (info.name == wanted && (version == 0 || info.version == version)) return *model;
   }
   const auto describe = [](std::string* out, const ModelPtr& model) {
     absl::StrAppend(out, model->info().name, " version ", model->info().version);
   };
+  const std::string missing =
+      wanted.empty() ? "the job names no model, and --default-model is not set"
+                     : absl::StrCat("there is no model ", Quoted(wanted),
+                                    version == 0 ? "" : absl::StrCat(" with version ", version));
   return absl::NotFoundError(
-      absl::StrCat("there is no model ", Quoted(name),
-                   version == 0 ? "" : absl::StrCat(" with version ", version),
-                   "; this server has ", absl::StrJoin(models, ", ", describe)));
+      absl::StrCat(missing, "; this server has ", absl::StrJoin(models, ", ", describe)));
 }
 
 }  // namespace stillvox

@@ -29,7 +29,9 @@ class ModelStore {
     std::vector<absl::Status> errors;
   };
 
-  // `root` is a model folder, or holds model folders one or two levels down.
+  // `root` is a model folder, or holds model folders one or two levels down. If `default_name` is
+  // empty, the default is the model called "default", or else the first models' only name. Once
+  // there is a default it never changes, so that no other model takes its jobs.
   ModelStore(std::filesystem::path root, std::string default_name);
 
   // Loads the folders that have changed and drops those that are gone. A folder that fails keeps
@@ -37,8 +39,11 @@ class ModelStore {
   // the first time.
   Changes Refresh(const Loader& load, bool retry);
 
-  // An empty name selects the default model, or the only one; version 0 selects the highest.
+  // An empty name selects the default model; version 0 selects the highest.
   absl::StatusOr<ModelPtr> Find(std::string_view name, uint32_t version) const;
+
+  // Empty while there is none.
+  std::string default_name() const;
 
   // Sorted by name and version.
   std::vector<ModelPtr> List() const;
@@ -55,11 +60,11 @@ class ModelStore {
                                   const Folders& folders);
 
   const std::filesystem::path root_;
-  const std::string default_name_;
   Folders folders_;
   std::vector<std::filesystem::path> last_paths_;
 
   mutable std::mutex mutex_;
+  std::string default_name_;
   std::vector<ModelPtr> models_;
 };
 

@@ -324,11 +324,12 @@ TEST(ModelStoreTest, FollowsTheFolderAndKeepsWhatWorks) {
   fs::remove_all(root / "model");
   EXPECT_THAT(core.RefreshModels(false).dropped, SizeIs(2));
   EXPECT_EQ(ShiftOf(core, "b", 2), -1);
-  EXPECT_EQ(ShiftOf(core, ""), 3);
+  EXPECT_EQ(ShiftOf(core, "b"), 3);
+  EXPECT_EQ(ShiftOf(core, ""), -1);
 
   fs::remove_all(root / "next");
   EXPECT_EQ(core.RefreshModels(false).errors.at(0).code(), Code::kNotFound);
-  EXPECT_EQ(ShiftOf(core, ""), 3);
+  EXPECT_EQ(ShiftOf(core, "b"), 3);
 }
 
 TEST(ModelCheckTest, ADeviceOrWorkerThatComputesWronglyIsCaught) {
