@@ -1,17 +1,15 @@
 #include "server/app/server.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "proto/version.h"
 #include "server/rpc/certificates.h"
 
 namespace stillvox {
 namespace {
-
-absl::StatusOr<Certificates> CertificatesOf(const Settings& settings) {
-  return ReadCertificates(settings.tls_cert, settings.tls_key, settings.tls_client_ca);
-}
 
 void LogModels(std::string_view event, const std::vector<ModelStore::ModelPtr>& models) {
   for (const auto& model : models) {
@@ -39,7 +37,10 @@ absl::StatusOr<std::unique_ptr<Server>> Server::Listen(const Settings& settings,
   RpcServer::Options options{.address = settings.listen.ToString(),
                              .max_connection_age = settings.max_connection_age};
   if (!settings.tls_cert.empty()) {
-    ABSL_ASSIGN_OR_RETURN(options.certificates, CertificatesOf(settings));
+    auto& [identity, authorities] = server->certificates_;
+    ABSL_ASSIGN_OR_RETURN(identity, ReadIdentity(settings.tls_cert, settings.tls_key));
+    ABSL_ASSIGN_OR_RETURN(authorities, ReadClientAuthorities(settings.tls_client_ca));
+    options.certificates = server->certificates_;
   }
   ABSL_ASSIGN_OR_RETURN(server->rpc_, RpcServer::Listen(options, server->core_, server->tokens_));
   server->address_.port = server->rpc_->port();
@@ -73,19 +74,35 @@ ModelStore::Changes Server::RefreshModels(bool retry) {
   return changes;
 }
 
-absl::Status Server::ReloadCertificates() {
-  if (settings_.tls_cert.empty()) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(const Certificates certificates, CertificatesOf(settings_));
+std::vector<absl::Status> Server::ReloadSecrets() {
+  const absl::Status tokens = tokens_.Reload();
+  if (settings_.tls_cert.empty()) return {tokens};
+  // Each is taken up alone, so that a faulty certificate keeps no removed authority trusted.
+  const absl::StatusOr<Identity> identity =
+      ReadIdentity(settings_.tls_cert, settings_.tls_key, &certificates_.identity);
+  const absl::StatusOr<std::string> authorities = ReadClientAuthorities(settings_.tls_client_ca);
+  certificates_ = {identity.value_or(certificates_.identity),
+                   authorities.value_or(certificates_.client_authorities)};
   const std::lock_guard lock(rpc_mutex_);
-  return rpc_ == nullptr ? absl::OkStatus() : rpc_->SetCertificates(certificates);
+  return {tokens, identity.status(), authorities.status(),
+          rpc_ == nullptr ? absl::OkStatus() : rpc_->SetCertificates(certificates_)};
 }
 
 void Server::Reload(bool retry) {
-  absl::Status secrets = tokens_.Reload();
-  secrets.Update(ReloadCertificates());
+  std::vector<absl::Status> lasting = ReloadSecrets();
   std::vector<absl::Status> errors = RefreshModels(retry).errors;
-  const bool is_new = secrets != std::exchange(last_secrets_status_, secrets);
-  if (!secrets.ok() && (is_new || retry)) errors.push_back(secrets);
+  if (const ModelStore& models = core_.models();
+      !models.default_name().empty() && !models.Find("", 0).ok()) {
+    lasting.push_back(absl::NotFoundError(absl::StrCat("the default model ", models.default_name(),
+                                                       " is gone, so jobs that name none fail")));
+  }
+  // These come again on every reload, and are logged once.
+  for (const absl::Status& fault : lasting) {
+    if (!fault.ok() && (retry || std::ranges::count(last_lasting_faults_, fault) == 0)) {
+      errors.push_back(fault);
+    }
+  }
+  last_lasting_faults_ = std::move(lasting);
   for (const absl::Status& error : errors) {
     Log(LogLevel::kError, "reload_failed", {{"message", std::string(error.message())}});
   }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/app/settings.h"
@@ -53,14 +54,16 @@ class Server : private Observer {
   void OnBatch(const BatchReport& report) override;
 
   ModelStore::Changes RefreshModels(bool retry);
-  absl::Status ReloadCertificates();
+  // Returns a status for each file.
+  std::vector<absl::Status> ReloadSecrets();
   void PublishReadiness();
 
   const Settings settings_;
   Address address_;
   std::optional<Address> metrics_address_;
   Runtime* reference_ = nullptr;
-  absl::Status last_secrets_status_;
+  Certificates certificates_;
+  std::vector<absl::Status> last_lasting_faults_;
   std::atomic<int64_t> model_load_failures_ = 0;
 
   const std::unique_ptr<Metrics> metrics_;

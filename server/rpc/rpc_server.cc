@@ -199,8 +199,10 @@ class GrpcServer final : public RpcServer {
     if (next.client_authorities != certificates_.client_authorities) {
       ABSL_RETURN_IF_ERROR(provider_->UpdateRoot(next.client_authorities));
     }
-    if (next != certificates_) {
-      std::vector<tls::IdentityKeyOrSignerCertPair> identities = {{next.key, next.chain}};
+    if (next.identity != certificates_.identity ||
+        next.client_authorities != certificates_.client_authorities) {
+      std::vector<tls::IdentityKeyOrSignerCertPair> identities = {
+          {next.identity.key, next.identity.chain}};
       ABSL_RETURN_IF_ERROR(provider_->UpdateIdentityKeyCertPair(std::move(identities)));
     }
     certificates_ = next;

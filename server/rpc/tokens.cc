@@ -1,14 +1,19 @@
 #include "server/rpc/tokens.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 
 namespace stillvox {
 namespace {
+
+constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
 
 // Takes a time that depends on the length of `offered` alone.
 bool Matches(std::string_view offered, std::string_view token) {
@@ -27,22 +32,28 @@ absl::Status Tokens::Reload() {
     return absl::InvalidArgumentError(absl::StrCat("--token-file ", file_.string(), words...));
   };
   std::ifstream in(file_);
-  if (!in) return invalid(" cannot be read");
+  // A flood of connections can cause this, and it says nothing about the file.
+  if (!in && (errno == EMFILE || errno == ENFILE)) return invalid(" cannot be opened for now");
+  absl::Status status = in ? absl::OkStatus() : invalid(" cannot be read, so no token is valid");
   std::vector<std::string> tokens;
   int number = 0;
   for (std::string line; std::getline(in, line);) {
     ++number;
-    absl::StripAsciiWhitespace(&line);
-    if (line.empty() || line.starts_with('#')) continue;
-    if (!std::ranges::all_of(line, absl::ascii_isgraph)) {
-      return invalid(" has a space or a character that is not ASCII in line ", number);
+    std::vector<std::string_view> words = absl::StrSplit(
+        absl::StripPrefix(line, kByteOrderMark), absl::ByAsciiWhitespace(), absl::SkipEmpty());
+    words.erase(std::ranges::find(words, '#', [](std::string_view word) { return word[0]; }),
+                words.end());
+    if (words.size() == 1 && std::ranges::all_of(words[0], absl::ascii_isgraph)) {
+      tokens.emplace_back(words[0]);
+    } else if (!words.empty()) {
+      status.Update(invalid(" has a space or a character that is not ASCII in line ", number,
+                            ", which therefore gives no token"));
     }
-    tokens.push_back(line);
   }
-  if (tokens.empty()) return invalid(" holds no token; write one on each line");
+  if (tokens.empty()) status.Update(invalid(" holds no token; write one on each line"));
   const std::lock_guard lock(mutex_);
   tokens_ = std::move(tokens);
-  return absl::OkStatus();
+  return status;
 }
 
 absl::Status Tokens::Check(std::optional<std::string_view> authorization) const {

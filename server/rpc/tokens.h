@@ -19,8 +19,8 @@ class Tokens {
   // With an empty path every client is accepted. Otherwise none is until Reload succeeds.
   explicit Tokens(std::filesystem::path file) : file_(std::move(file)) {}
 
-  // Reads one token a line, skipping blank lines and those that start with '#'. After an error the
-  // previous tokens stay.
+  // Reads one token a line. A word that starts with '#' begins a comment. Even after an error only
+  // the tokens of the file's good lines are accepted, so that no mistake keeps a revoked one valid.
   absl::Status Reload();
 
   // Takes the value of the `authorization` metadata.
