@@ -12,24 +12,32 @@ int SizeClass(int64_t bytes) { return std::bit_width(static_cast<uint64_t>(bytes
 
 }  // namespace
 
+bool MemoryBudget::MayPass(const Waiter& waiter, int64_t bytes) const {
+  const int64_t passing = waiter.passed_by + bytes;
+  if (passing + waiter.bytes <= ordinary_capacity()) return true;
+  const int64_t earlier = ordinary_bytes_ - waiter.passed_by;
+  const bool waits_anyway = (earlier > 0 && earlier + waiter.bytes > ordinary_capacity()) ||
+                            earlier + express_bytes_ + waiter.bytes > capacity_;
+  return waits_anyway && passing <= capacity_ / 8;
+}
+
 bool MemoryBudget::TryGrant(const Waiter& request, size_t ahead) {
   if (reserved() + request.bytes > capacity_) return false;
   const std::span<Waiter> earlier = std::span(waiters_).first(ahead);
-  const int64_t ordinary_capacity = capacity_ - express_capacity();
 
   // A waiter that needs the urgent share too would starve if urgent jobs kept taking it.
-  const bool share_is_wanted =
-      ordinary_bytes_ == 0 &&
-      std::ranges::any_of(earlier, [&](const Waiter& w) { return w.bytes > ordinary_capacity; });
+  const bool share_is_wanted = std::ranges::any_of(earlier, [&](const Waiter& waiter) {
+    return waiter.bytes > ordinary_capacity() && ordinary_bytes_ == waiter.passed_by;
+  });
   if (request.urgent && !share_is_wanted && express_bytes_ + request.bytes <= express_capacity()) {
     express_bytes_ += request.bytes;
     grants_[request.ticket] = {request.bytes, true};
     return true;
   }
 
-  if (ordinary_bytes_ > 0 && ordinary_bytes_ + request.bytes > ordinary_capacity) return false;
+  if (ordinary_bytes_ > 0 && ordinary_bytes_ + request.bytes > ordinary_capacity()) return false;
   for (const Waiter& waiter : earlier) {
-    if (waiter.passed_by + request.bytes + waiter.bytes > ordinary_capacity) return false;
+    if (!MayPass(waiter, request.bytes)) return false;
   }
   Grant grant{request.bytes, false};
   for (Waiter& waiter : earlier) {

@@ -10,8 +10,9 @@ namespace stillvox {
 // Decides which jobs get their bytes: all of them or none.
 //
 // A job that does not fit is refused, except that one job of each size class may wait. Later jobs
-// pass it only as long as it will still fit once the earlier ones have ended, so small jobs cannot
-// starve a large one. An eighth of the budget is kept for urgent jobs. Not thread-safe.
+// pass it if it will still fit once the earlier ones have ended. Up to an eighth of the budget of
+// others may pass while it has to wait for the earlier ones anyway. So small jobs neither starve a
+// large one nor stand still behind it. An eighth is kept for urgent jobs. Not thread-safe.
 class MemoryBudget {
  public:
   using Ticket = uint64_t;
@@ -46,6 +47,8 @@ class MemoryBudget {
   };
 
   int64_t express_capacity() const { return capacity_ / 8; }
+  int64_t ordinary_capacity() const { return capacity_ - express_capacity(); }
+  bool MayPass(const Waiter& waiter, int64_t bytes) const;
   // Grants the request if it may pass the first `ahead` waiters.
   bool TryGrant(const Waiter& request, size_t ahead);
 

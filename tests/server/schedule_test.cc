@@ -34,6 +34,23 @@ TEST(MemoryBudgetTest, SmallJobsPassAWaiterOnlyWhileItWouldStillFit) {
   EXPECT_THAT(budget.Release(1), ElementsAre(2));
 }
 
+TEST(MemoryBudgetTest, ATinyJobPassesAWaiterThatHasToWaitAnyway) {
+  for (const bool urgent : {false, true}) {
+    MemoryBudget budget(800);
+    ASSERT_EQ(budget.Request(1, 10, urgent), kGranted);
+    ASSERT_EQ(budget.Request(2, 795, false), kWaiting);
+    EXPECT_EQ(budget.Request(3, 5, false), kGranted);
+    EXPECT_EQ(budget.Request(4, 200, false), kWaiting);
+    EXPECT_EQ(budget.Request(5, 5, false), kGranted);
+    // From now on the waiter waits only for those that passed it, so no more may.
+    EXPECT_THAT(budget.Release(1), IsEmpty());
+    EXPECT_EQ(budget.Request(6, 5, false), kWaiting);
+    EXPECT_EQ(budget.Request(7, 5, true), kWaiting);
+    EXPECT_THAT(budget.Release(3), IsEmpty());
+    EXPECT_THAT(budget.Release(5), ElementsAre(2, 7));
+  }
+}
+
 TEST(MemoryBudgetTest, AnUrgentJobFindsRoomOnAFullServer) {
   MemoryBudget budget(800);
   ASSERT_EQ(budget.Request(1, 700, false), kGranted);
