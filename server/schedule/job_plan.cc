@@ -212,6 +212,16 @@ JobTile JobPlan::tile(int64_t index) const {
   return tile;
 }
 
+int64_t JobPlan::SizeOf(const JobTile& tile) const {
+  Extent padded = rule.fixed;
+  if (!rule.is_fixed()) {
+    for (const auto axis : kAxes) {
+      padded.*axis = (tile.box.extent.*axis + rule.multiple - 1) / rule.multiple * rule.multiple;
+    }
+  }
+  return padded.voxels() * parts() * stack_frames() * signature.widest();
+}
+
 int64_t JobPlan::TilesWithin(int64_t slices) const {
   if (spec.mask_mode == MaskMode::kAutomatic && slices < this->slices()) return 0;
   const int64_t stack_slices = signature.input_channels * extent.z;
@@ -258,6 +268,7 @@ absl::StatusOr<JobPlan> PlanJob(JobSpec spec, const TileRule& rule, const Signat
   const auto frames = static_cast<int64_t>(signature.joins_frames() ? spec.frames : 1);
   TilePlan grid(extent, rule.ForFrames(frames), spec.tile_offset);
   JobPlan plan{std::move(spec), signature, extent, volumes, std::move(grid), *std::move(outputs)};
+  plan.rule = rule;
   if (plan.tiles() > kMaxJobTiles) {
     return absl::ResourceExhaustedError(absl::StrCat("shape needs ", plan.tiles(),
                                                      " tiles; the limit is ", kMaxJobTiles,

@@ -75,10 +75,9 @@ struct JobPlan {
   int64_t voxels() const { return volumes * extent.voxels(); }
   int64_t slices() const { return volumes * extent.z; }
   int64_t tiles() const { return stacks() * grid.slabs() * grid.tiles_per_slab(); }
-  // What a tile counts for in a batch: its voxels, through all parts, frames and channels.
-  int64_t SizeOf(const JobTile& tile) const {
-    return tile.box.voxels() * parts() * stack_frames() * signature.widest();
-  }
+  // What a tile counts for in a batch: its voxels and the network's padding, through all parts,
+  // frames and channels.
+  int64_t SizeOf(const JobTile& tile) const;
   bool returns_sigma() const;
   // The arrays that a part of a tile yields: its result's volumes, then those of its sigma.
   int64_t planes() const {
@@ -114,6 +113,7 @@ struct JobPlan {
   int64_t volumes = 0;
   TilePlan grid;
   std::vector<Output> outputs;
+  TileRule rule;
 
   std::array<Region, kInputCount> inputs;
   // The mask that was sent or is found; empty if the job has none.

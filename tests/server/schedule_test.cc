@@ -133,6 +133,16 @@ TEST_F(TileQueueTest, ABatchMixesJobsOfOnePriorityAndModelWithinItsLimits) {
   EXPECT_EQ(queue_.tiles(), 0);
 }
 
+TEST_F(TileQueueTest, PaddingCountsInABatch) {
+  const JobSpec line{.x = 8192, .y = 1, .z = 1, .frames = 32};
+  for (const TileRule rule : {TileRule{4, 8, 1 << 22}, TileRule{1, 0, 1 << 22, {8192, 4, 4}}}) {
+    TileQueue::Entry& entry = entries_['a'] = {&plans_.emplace_back(*PlanJob(line, rule, {}))};
+    queue_.Offer(entry, 32);
+    EXPECT_EQ(Next(1, {1 << 18, 32}), "aa ");
+    queue_.Remove(entry);
+  }
+}
+
 TEST_F(TileQueueTest, AHugeJobTakesTurnsWithThoseBehindIt) {
   Offer('H', Priority::kNormal, 5, 256);
   Offer('s', Priority::kNormal, 2);
