@@ -12,6 +12,10 @@ namespace {
 
 constexpr Seconds kLeastRetryDelay(0.05);
 constexpr Seconds kMostRetryDelay(10);
+// gRPC's limit on a message.
+constexpr int64_t kMostMessageBytes = 4 << 20;
+// Shorter than the time between a client's keepalive pings.
+constexpr Seconds kMostSilence(20);
 
 }  // namespace
 
@@ -149,6 +153,8 @@ void Call::OnChunk(Input input, std::span<const std::span<const std::byte>> piec
     lock.lock();
     if (!status.ok() || settled_) return status;
     stall_.Moved(bytes);
+    // All that the client has sent is counted now, so a trickle shows.
+    if (!writing_ && !upload.complete() && stall_.Spent()) return StallError();
     if (!was_complete) report_.times.receive = services_.clock() - active->accepted;
     services_.engine.Offer(*active->job, upload.ready_tiles(), upload.noise());
     return absl::OkStatus();
@@ -180,6 +186,7 @@ void Call::OnEndOfInput() {
 void Call::OnWriteDone() {
   Lock lock(mutex_);
   writing_ = false;
+  stall_.Moved(std::exchange(writing_bytes_, 0));
   if (summarized_) Settle(absl::OkStatus());
   Advance(std::move(lock));
 }
@@ -198,17 +205,34 @@ void Call::Refuse(Refusal reason, const absl::Status& status) {
   Advance(std::move(lock));
 }
 
+// A message counts only when it is whole, which on a slow link can take longer than the timeout.
+bool Call::MessageIsUnderWay() const {
+  if (!active_ && !summarized_) return false;
+  const int64_t unseen =
+      active_ ? std::min(kMostMessageBytes, active_->job->data().plan().bytes) : kMostMessageBytes;
+  if (stall_.Spent(unseen)) return false;
+  const Seconds time = std::min(services_.stall.timeout, kMostSilence);
+  return (writing_ && transport_.CarriedWithin(time, /*outward=*/true)) ||
+         (!input_ended_ && transport_.CarriedWithin(time, /*outward=*/false));
+}
+
+absl::Status Call::StallError() const {
+  return absl::DeadlineExceededError(
+      absl::StrCat("the client stalled while ", writing_ ? "reading" : "sending", ": it fell ",
+                   services_.stall.timeout.count(), " s behind a rate of ",
+                   services_.stall.min_bytes_per_second, " bytes a second"));
+}
+
 void Call::CheckStall() {
   Lock lock(mutex_);
   if (closed_) return;
   // A client may hold back its input until it has the results of what it has sent.
   const bool waits_for_input =
       !input_ended_ && !pending_ && !(active_ && services_.engine.Progress(*active_->job).busy);
-  if (!stall_.Stalled(services_.clock(), writing_ || waits_for_input)) return;
-  Settle(absl::DeadlineExceededError(
-      absl::StrCat("the client stalled while ", writing_ ? "reading" : "sending", ": it fell ",
-                   services_.stall.timeout.count(), " s behind a rate of ",
-                   services_.stall.min_bytes_per_second, " bytes a second")));
+  const bool waits = writing_ || waits_for_input;
+  stall_.Advance(services_.clock(), waits);
+  if (!waits || !stall_.Spent() || MessageIsUnderWay()) return;
+  Settle(StallError());
   if (writing_) transport_.Abort();
   Advance(std::move(lock));
 }
@@ -276,7 +300,7 @@ void Call::WriteNext(const JobProgress& progress, Lock lock) {
   if (!response) {
     OutputChunk chunk = active->download.NextChunk(done);
     lock.lock();
-    stall_.Moved(chunk.size);
+    writing_bytes_ = chunk.size;
     lock.unlock();
     response = std::move(chunk);
   }

@@ -70,6 +70,8 @@ class Call : public std::enable_shared_from_this<Call> {
   absl::Status RequestAdmission(JobSpec spec);
   absl::Status Admit();
   std::function<void()> Waker();
+  bool MessageIsUnderWay() const;
+  absl::Status StallError() const;
   void Settle(const absl::Status& status);
   // Does whatever can be done next, and gives up the lock.
   void Advance(Lock lock);
@@ -90,6 +92,8 @@ class Call : public std::enable_shared_from_this<Call> {
   std::optional<Seconds> retry_after_;
   bool reading_ = false;
   bool writing_ = false;
+  // Of the chunk that is being written.
+  int64_t writing_bytes_ = 0;
   bool has_trailer_ = false;
   bool input_ended_ = false;
   // report_.status is final.

@@ -60,6 +60,9 @@ class Transport {
 
   virtual void Read() = 0;
   virtual void Write(Response response) = 0;
+  // Whether the connection has carried anything within `time`, to the client if `outward` and
+  // otherwise from it. False for a transport whose messages take no time.
+  virtual bool CarriedWithin(Seconds /*time*/, bool /*outward*/) { return false; }
   // Makes the write in flight fail.
   virtual void Abort() = 0;
   // Called once, with no write in flight, and last: the transport may be gone when it returns.

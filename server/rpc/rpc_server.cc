@@ -13,6 +13,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "server/rpc/peer_socket.h"
 #include "server/rpc/wire.h"
 #include "stillvox/v1/denoise.grpc.pb.h"
 
@@ -52,6 +53,11 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
     }
     grpc::ByteBuffer(slices, chunk != nullptr ? 2 : 1).Swap(&response_);
     StartWrite(&response_);
+  }
+
+  bool CarriedWithin(Seconds time, bool outward) override {
+    const std::optional<PeerSocket::Silence> silence = socket_.Measure(context_.peer());
+    return silence && (outward ? silence->since_sent : silence->since_received) < time;
   }
 
   void Abort() override { context_.TryCancel(); }
@@ -96,6 +102,7 @@ class Reactor final : public grpc::ServerBidiReactor<grpc::ByteBuffer, grpc::Byt
   void OnDone() override { delete this; }
 
   grpc::CallbackServerContext& context_;
+  PeerSocket socket_;
   std::shared_ptr<Call> call_;
   grpc::ByteBuffer request_;
   grpc::ByteBuffer response_;

@@ -19,19 +19,22 @@ class StallMeter {
  public:
   StallMeter(const StallRule& rule, Time now) : rule_(rule), left_(rule.timeout), last_(now) {}
 
-  void Moved(int64_t bytes) {
-    const Seconds earned(static_cast<double>(bytes) / rule_.min_bytes_per_second);
-    left_ = std::min(rule_.timeout, left_ + earned);
-  }
+  void Moved(int64_t bytes) { left_ = std::min(rule_.timeout, left_ + Worth(bytes)); }
 
-  // Accounts for the time since the last call, and says whether the allowance is spent.
-  bool Stalled(Time now, bool waiting_for_client) {
+  // Accounts for the time since the last call.
+  void Advance(Time now, bool waiting_for_client) {
     if (waiting_for_client && now > last_) left_ -= now - last_;
     last_ = std::max(last_, now);
-    return left_ < Seconds::zero();
   }
 
+  // Whether the allowance is spent even if `unseen` more bytes have moved.
+  bool Spent(int64_t unseen = 0) const { return left_ + Worth(unseen) < Seconds::zero(); }
+
  private:
+  Seconds Worth(int64_t bytes) const {
+    return Seconds(static_cast<double>(bytes) / rule_.min_bytes_per_second);
+  }
+
   StallRule rule_;
   Seconds left_;
   Time last_;

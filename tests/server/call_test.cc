@@ -164,6 +164,37 @@ TEST(CallTest, ASlowClientIsNotAStalledOne) {
   EXPECT_EQ(client.AwaitEnd().output(), volume.voxels);
 }
 
+// At the least rate a MiB earns 32 s, and the timeout is 30 s.
+TEST(CallTest, AMessageThatIsUnderWayGetsTheTimeOfItsBytes) {
+  TestCore core;
+  const Volume volume(128, 128, 64);
+  FakeClient steady(core), cut(core), endless(core), trickle(core);
+  for (FakeClient* client : {&steady, &cut, &endless, &trickle}) {
+    client->SetCarrying(true);
+    client->SendHeader(volume.spec);
+  }
+  const auto stalled = [](FakeClient& client) {
+    return absl::IsDeadlineExceeded(client.AwaitEnd().ending->status);
+  };
+  core.pool.AwaitIdle();
+  Advance(core, 100);
+  for (FakeClient* client : {&steady, &cut, &endless, &trickle}) {
+    ASSERT_FALSE(client->answer().ending);
+  }
+  trickle.SendChunk(volume.bytes().first(1 << 20));
+  EXPECT_TRUE(stalled(trickle));
+  cut.SetCarrying(false);
+  Advance(core, 1);
+  EXPECT_TRUE(stalled(cut));
+  steady.SendChunk(volume.bytes());
+  steady.CloseInput();
+  EXPECT_EQ(steady.AwaitEnd().output(), volume.voxels);
+  Advance(core, 56);
+  EXPECT_FALSE(endless.answer().ending);
+  Advance(core, 2);
+  EXPECT_TRUE(stalled(endless));
+}
+
 TEST(CallTest, WaitingOnTheServerIsNotAStall) {
   TestCore core({.memory_budget = 64 << 10});
   const Volume volume(18, 18, 18);

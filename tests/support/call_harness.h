@@ -2,6 +2,7 @@
 #ifndef STILLVOX_TESTS_SUPPORT_CALL_HARNESS_H_
 #define STILLVOX_TESTS_SUPPORT_CALL_HARNESS_H_
 
+#include <atomic>
 #include <condition_variable>
 #include <cstring>
 #include <functional>
@@ -86,6 +87,8 @@ class FakeClient : private Transport {
   void Cancel();
   // While it is not reading, a write does not end.
   void SetReading(bool reading);
+  // Whether the connection carries bytes, both ways, while no message ends.
+  void SetCarrying(bool carrying) { carrying_ = carrying; }
 
   // Waits until `condition` holds or the call has ended.
   Answer Await(const std::function<bool(const Answer&)>& condition);
@@ -95,6 +98,7 @@ class FakeClient : private Transport {
  private:
   void Read() override;
   void Write(Response response) override;
+  bool CarriedWithin(Seconds /*time*/, bool /*outward*/) override { return carrying_; }
   void Abort() override;
   void Close(const Ending& ending) override;
   void EndWriteIfRead();
@@ -104,6 +108,7 @@ class FakeClient : private Transport {
   std::mutex mutex_;
   std::condition_variable changed_;
   Answer answer_;
+  std::atomic<bool> carrying_ = false;
   bool reading_ = true;
   bool read_in_flight_ = false;
   bool write_in_flight_ = false;
