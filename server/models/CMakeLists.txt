@@ -10,7 +10,7 @@ target_compile_options(stillvox_model_kernels PRIVATE
 
 stillvox_library(stillvox_models
   PUBLIC stillvox_model_files
-  PRIVATE stillvox_cpu_queue stillvox_model_kernels stillvox_torch ZLIB::ZLIB)
+  PRIVATE stillvox_cpu_queue stillvox_model_kernels stillvox_torch ZLIB::ZLIB ${CMAKE_DL_LIBS})
 if(STILLVOX_CUDA)
   target_compile_definitions(stillvox_model_kernels PRIVATE STILLVOX_WITH_CUDA)
   target_compile_definitions(stillvox_models PRIVATE STILLVOX_WITH_CUDA)

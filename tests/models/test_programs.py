@@ -12,6 +12,7 @@ import pytest
 import torch
 from support.own_models import DEVICES, answer, error, install, randomised, scan, serve
 from support.protocol import Connection, chunks, header
+from support.server_process import ServerProcess
 from torch import Tensor, nn
 
 import stillvox
@@ -78,6 +79,36 @@ def server(request, where, programs, bin_dir, tmp_path_factory):
     with serve(bin_dir, models, where) as running:
         running.kind, running.source = kind, programs[kind, where]
         yield running
+
+
+def test_the_server_has_the_nvrtc_builtins_of_torchs_wheels(bin_dir):
+    """Without them a kernel that is compiled at run time fails where there is no CUDA toolkit."""
+    with ServerProcess(bin_dir / "stillvox-server", "--device", "cpu") as server:
+        mapped = set(re.findall(r"/\S+", Path(f"/proc/{server.process.pid}/maps").read_text()))
+    folders = {
+        stem: {Path(path).parent for path in mapped if Path(path).name.startswith(f"{stem}.so")}
+        for stem in ["libcublas", "libnvrtc", "libnvrtc-builtins"]
+    }
+    if not folders["libcublas"]:
+        pytest.skip("the server is built for the CPU alone")
+    assert folders["libnvrtc-builtins"] == folders["libnvrtc"] == folders["libcublas"]
+
+
+class Bessel(nn.Module):
+    """On a GPU torch compiles this operator's kernel with NVRTC."""
+
+    def forward(self, image: Tensor) -> Tensor:
+        return torch.special.i0e(image)
+
+
+def test_a_program_may_compile_kernels_at_run_time(bin_dir, where, tmp_path, monkeypatch):
+    monkeypatch.setenv("USE_PYTORCH_KERNEL_CACHE", "0")
+    torch.jit.script(Bessel()).save(tmp_path / "in.pt")
+    install("torchscript", tmp_path / "in.pt", tmp_path / "model", "--prediction sample --unscaled")
+    image = scan(6, 5, 4)
+    with serve(bin_dir, tmp_path / "model", where) as server:
+        result = stillvox.Client(server.address).denoise(image)
+    assert error(result, answer(Bessel(), image[None])[0]) < 1e-5
 
 
 def expected(image, sigma, scale):

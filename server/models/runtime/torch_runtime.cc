@@ -18,6 +18,7 @@
 #include "server/models/manifest.h"
 #include "server/models/replica.h"
 #include "server/models/runtime/devices.h"
+#include "server/models/runtime/nvrtc.h"
 #include "server/models/runtime/working_memory.h"
 
 namespace stillvox {
@@ -200,6 +201,7 @@ class TorchRuntime : public Runtime {
 absl::StatusOr<std::unique_ptr<Runtime>> NewTorchRuntime(std::string_view devices) {
   absl::StatusOr<std::vector<c10::Device>> found = FindDevices(devices);
   if (!found.ok()) return found.status();
+  PreloadNvrtc();
   // A first allocation starts torch on each device, so that a broken one is reported here.
   absl::Status status = Guarded([&] {
     for (const c10::Device device : *found) at::empty(1, device);
