@@ -43,8 +43,9 @@ def _read_spec(checkpoint: Checkpoint, settings: MonaiSettings) -> DiffusionUNet
         )
     if checkpoint.has("middle_block.attention.to_q."):
         raise ValueError(
-            "it has the tensor names of MONAI Generative; "
-            "load it with DiffusionModelUNet.load_old_state_dict, and save that network"
+            "it has the tensor names of MONAI Generative, which never applies proj_attn; load it "
+            "with load_old_state_dict into a DiffusionModelUNet with include_fc=False, save that "
+            "network, and import it with --no-include-fc"
         )
     count = _count(checkpoint, "down_blocks")
     sizes = settings.num_head_channels * (count if len(settings.num_head_channels) == 1 else 1)

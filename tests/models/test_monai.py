@@ -164,6 +164,28 @@ def test_the_network_is_found_in_any_wrapping(tmp_path):
         weights("ambiguous.pt", {"model": other, "ema": state})
 
 
+def test_the_advice_on_monai_generative_leaves_out_its_untrained_projection(tmp_path):
+    def weights(name, state, flags="--no-include-fc"):
+        torch.save(state, tmp_path / f"{name}.pt")
+        folder = install("monai", tmp_path / f"{name}.pt", tmp_path / name, f"{DENOISER} {flags}")
+        return (folder / "weights.safetensors").read_bytes()
+
+    # Generative computes what this network does, and stores a projection besides.
+    trained = monai_unet(**SMALL, include_fc=False).state_dict()
+    old = {}
+    for name, value in (monai_unet(1, **SMALL).state_dict() | trained).items():
+        name = name.replace(".attn.out_proj.", ".proj_attn.").replace(".attn.", ".")
+        old[name.replace(".postconv.", ".conv.")] = value
+    with pytest.raises(SystemExit, match=r"include_fc=False.*--no-include-fc"):
+        weights("old", old)
+    expected = weights("expected", trained)
+    for include_fc in False, True:
+        network = monai_unet(2, **SMALL, include_fc=include_fc)
+        network.load_old_state_dict(dict(old))
+        assert weights(f"with-{include_fc}", network.state_dict()) == expected
+    assert weights("projected", network.state_dict(), "") != expected
+
+
 def small(change=lambda state: None, **arguments):
     def make():
         state = monai_unet(**SMALL | arguments).state_dict()
