@@ -27,6 +27,7 @@ from deploy.programs import run
         ("autoscaling.minReplicas=9", "is above autoscaling.maxReplicas (8)"),
         ("gateway.maxConnections=5", "is above gateway.resources.limits.memory"),
         ("networkPolicy.enabled=false,gateway.service.type=NodePort", "nothing would enforce"),
+        ("extraEnv[0].name=N,extraEnv[0].value=1", "/extraEnv/0/value"),
         ("device=tpu", "/device"),
         ("memory.budget=8GB", "/memory/budget"),
         ("memory.buget=1Gi", "buget"),
@@ -76,6 +77,23 @@ def test_only_gpu_mode_asks_for_gpus():
     assert gpu["resources"]["limits"]["nvidia.com/gpu"] == 2
     assert "--device=cuda:0,cuda:1" in gpu["args"]
     assert "nvidia" not in Release("everything", "device=cpu").text
+
+
+@pytest.mark.parametrize(
+    ("component", "key"), [("server", ""), ("gateway", "gateway."), ("load-test", "loadTest.")]
+)
+def test_extra_variables_are_added_or_replace_the_charts(component, key):
+    def variables(given):
+        release = Release("everything", f"--set-json={key}extraEnv={json.dumps(given)}")
+        return release.pod(component)["containers"][0]["env"]
+
+    own = variables([])
+    extra = [
+        {"name": own[0]["name"], "value": 'a: "b" {{ c }}'},
+        {"name": "FROM_A_SECRET", "valueFrom": {"secretKeyRef": {"name": "site", "key": "k"}}},
+    ]
+    assert len(own) > 1
+    assert variables(extra) == own[1:] + extra
 
 
 def test_each_selector_finds_its_pods():

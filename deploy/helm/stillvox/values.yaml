@@ -43,6 +43,9 @@ drain:
 maxConnectionAgeSeconds: 60
 # Other flags of stillvox-server, such as {max-calls: 256, log-level: warning}.
 flags: {}
+# More variables for the server, in a container's form: [{name: CUDA_MODULE_LOADING, value: EAGER}].
+# One with the name of one of the chart's replaces it.
+extraEnv: []
 
 models:
   # A PersistentVolumeClaim with model folders, to serve instead of the image's models.
@@ -135,6 +138,7 @@ gateway:
     annotations: {}
   # Defaults of the scanner's parameters, such as {strength: 0.8}.
   parameters: {}
+  extraEnv: []
   maxConnections: 4
   connectionMemory: 2Gi
   drainSeconds: 300
@@ -153,6 +157,7 @@ loadTest:
   jobs: ["128"]
   clients: 8
   durationSeconds: 60
+  extraEnv: []
   resources:
     requests:
       cpu: 2

@@ -2,6 +2,7 @@
 image: {repository: registry.example/stillvox, tag: latest, pullPolicy: Always, pullSecrets: [registry]}
 gpu: {count: 2, runtimeClassName: nvidia}
 flags: {max-calls: 256, max-batch-voxels: 4194304, stall-timeout: 1m, default-model: default}
+extraEnv: [{name: CUDA_CACHE_PATH, value: /tmp/kernels}]
 models: {claimName: stillvox-models, subPath: released}
 tls: {secretName: stillvox-tls, clientSecretName: stillvox-client-tls}
 auth: {secretName: stillvox-tokens}
@@ -25,6 +26,7 @@ gateway:
   image: {repository: registry.example/stillvox-gateway}
   scanners: [198.51.100.0/24]
   service: {type: LoadBalancer, annotations: {example.org/internal: "true"}}
+  extraEnv: [{name: TZ, value: UTC}]
   parameters: {strength: 0.8, sendwarnings: false}
   nodeSelector: {example.org/pool: edge}
   tolerations: [{key: edge, operator: Exists}]

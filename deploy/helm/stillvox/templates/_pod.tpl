@@ -43,3 +43,26 @@ topologySpreadConstraints:
     labelSelector:
       matchLabels: {{- include "stillvox.selector" . | nindent 8 }}
 {{- end }}
+
+{{/* Takes (list $ TEMPLATE EXTRA): the template's variables, less those that EXTRA sets, and EXTRA. */}}
+{{- define "stillvox.env" -}}
+{{- $extra := last . | default list -}}
+{{- $replaced := dict -}}
+{{- range $extra }}{{ $_ := set $replaced .name true }}{{ end -}}
+{{- $own := list -}}
+{{- range include (index . 1) (first .) | fromYamlArray }}
+{{- if not (hasKey $replaced .name) }}{{ $own = append $own . }}{{ end }}
+{{- end -}}
+{{- concat $own $extra | toJson -}}
+{{- end }}
+
+{{- define "stillvox.serverEnv" -}}
+# Otherwise libtorch starts a thread for every core of the node.
+- name: OMP_NUM_THREADS
+  valueFrom:
+    resourceFieldRef: {resource: requests.cpu, divisor: "1"}
+{{- if eq .Values.device "gpu" }}
+- {name: CUDA_CACHE_PATH, value: /tmp/cuda}
+{{- end }}
+{{- include "stillvox.tlsEnv" . }}
+{{- end }}

@@ -43,7 +43,7 @@ spec:
             {{- range $name, $value := $gateway.parameters }}
             - {{ printf "--set=%s=%s" $name (include "stillvox.text" $value) | quote }}
             {{- end }}
-          env: {{- include "stillvox.clientEnv" . | nindent 12 }}
+          env: {{ include "stillvox.env" (list . "stillvox.clientEnv" $gateway.extraEnv) }}
           ports:
             - {name: mrd, containerPort: 9002}
           # No other probe: each would take one of the scanners' connections.

@@ -31,7 +31,7 @@ spec:
             {{- range .Values.loadTest.jobs }}
             - {{ print "--job=" . | quote }}
             {{- end }}
-          env: {{- include "stillvox.clientEnv" . | nindent 12 }}
+          env: {{ include "stillvox.env" (list . "stillvox.clientEnv" .Values.loadTest.extraEnv) }}
           resources: {{ toJson .Values.loadTest.resources }}
           volumeMounts: {{- include "stillvox.credentialsMount" . | nindent 12 }}
       volumes: {{- include "stillvox.credentialsVolume" $self | nindent 8 }}

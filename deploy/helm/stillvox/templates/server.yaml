@@ -77,15 +77,7 @@ spec:
             {{- range $flag, $value := .Values.flags }}
             - {{ printf "--%s=%s" $flag (include "stillvox.text" $value) | quote }}
             {{- end }}
-          env:
-            # Otherwise libtorch starts a thread for every core of the node.
-            - name: OMP_NUM_THREADS
-              valueFrom:
-                resourceFieldRef: {resource: requests.cpu, divisor: "1"}
-            {{- if $gpu }}
-            - {name: CUDA_CACHE_PATH, value: /tmp/cuda}
-            {{- end }}
-            {{- include "stillvox.tlsEnv" . | nindent 12 }}
+          env: {{ include "stillvox.env" (list . "stillvox.serverEnv" .Values.extraEnv) }}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 9464}
