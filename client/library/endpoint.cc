@@ -33,6 +33,8 @@ grpc::ChannelArguments Arguments(const std::string& address, const Options& opti
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
+  // A ping waits behind the chunks before it, on a slow link for more than gRPC's one minute.
+  arguments.SetInt("grpc.http2.ping_timeout_ms", 300'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   // A restarted server must be found again within RetryPolicy::unreachable_timeout.
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);

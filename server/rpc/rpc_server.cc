@@ -158,6 +158,8 @@ void SetChannelArguments(const RpcServer::Options& options, grpc::ServerBuilder&
   // Finds a client that has vanished while its job waits.
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 60'000);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 60'000);
+  // A ping waits behind the chunks before it, on a slow link for more than gRPC's one minute.
+  builder.AddChannelArgument("grpc.http2.ping_timeout_ms", 300'000);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   if (options.max_connection_age > Seconds::zero()) {
     // The grace is left unlimited, so that no job is cut off.

@@ -34,6 +34,8 @@ _CHANNEL_OPTIONS: dict[str, str | int] = {
     "grpc.enable_retries": 0,
     "grpc.keepalive_time_ms": 30_000,
     "grpc.keepalive_timeout_ms": 20_000,
+    # A ping waits behind the chunks before it, on a slow link for more than gRPC's one minute.
+    "grpc.http2.ping_timeout_ms": 300_000,
     "grpc.http2.max_pings_without_data": 0,
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
