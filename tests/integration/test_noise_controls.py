@@ -9,6 +9,9 @@ NOISY = magnitude_of(CLEAN)
 X, Y, Z = np.indices(CLEAN.shape)
 # As parallel imaging's: highest in the middle, with a sharp edge where the folds end.
 G_FACTOR = 1 + np.exp(-(((X - 20) / 9) ** 2)) * np.where(Y > 15, 1.5, 0.4)
+FLOOR_IS_INEXACT = pytest.mark.xfail(
+    reason="an estimated sigma is too inexact to take off the floor of several coils", strict=True
+)
 
 
 def root_sum_of_squares(clean, coils, sigma):
@@ -23,6 +26,7 @@ def root_sum_of_squares(clean, coils, sigma):
         (1, False, 0.03),
         (4, False, 0.05),
         (8, False, 0.05),
+        *(pytest.param(coils, False, 0.03, marks=FLOOR_IS_INEXACT) for coils in (4, 32)),
     ],
 )
 def test_coils_leave_little_bias_at_an_snr_of_2(stillvox_denoise, coils, given, bias):

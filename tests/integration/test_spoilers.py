@@ -43,6 +43,12 @@ def test_a_rough_background_costs_only_the_tissue_beside_it(stillvox_denoise, ba
     assert psnr(result, CLEAN, RIM) > psnr(NOISY, CLEAN, RIM) + 4
 
 
+@pytest.mark.xfail(reason="the nearest three voxels lose up to 7.5 dB", strict=True)
+def test_a_rough_background_spares_the_tissue_beside_it(stillvox_denoise):
+    result = stillvox_denoise(np.where(KEPT, NOISY, ROUGH_BACKGROUNDS["a fit's wild values"]))
+    assert_unspoiled(result, stillvox_denoise(NOISY * KEPT), RIM)
+
+
 def test_a_standardised_image_is_denoised_like_the_original(stillvox_denoise):
     image = NOISY * KEPT
     result = stillvox_denoise((image - image.mean()) / image.std()) * image.std() + image.mean()

@@ -30,11 +30,23 @@ def test_the_weights_have_the_stated_size(root):
     assert round((root / "models/default/weights.safetensors").stat().st_size / 1e6, 1) == 8.7
 
 
-@pytest.mark.parametrize(("sigma", "least"), [(0.05, 36.8), (0.15, 32.1)])
-def test_the_whole_scan_reaches_its_score(client, colin, sigma, least):
+@pytest.mark.parametrize(
+    ("version", "sigma", "least"),
+    [
+        (1, 0.05, 36.8),
+        (1, 0.15, 32.1),
+        (2, 0.05, 36.8),
+        (2, 0.15, 32.0),
+        pytest.param(
+            2, 0.15, 32.1, marks=pytest.mark.xfail(reason="trails version 1", strict=True)
+        ),
+    ],
+)
+def test_the_whole_scan_reaches_its_score(client, colin, version, sigma, least):
     if not torch.cuda.is_available():
         pytest.skip("takes a minute without a GPU")
-    assert psnr(client.denoise(add_noise(colin, sigma), sigma=sigma), colin) >= least
+    result = client.denoise(add_noise(colin, sigma), sigma=sigma, model_version=version)
+    assert psnr(result, colin) >= least
 
 
 @pytest.mark.parametrize("noise", ["gaussian", "rician"])
