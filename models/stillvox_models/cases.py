@@ -44,17 +44,15 @@ def uniform(client: Client) -> Iterator[Verdict]:
 
 
 def signed(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
-    losses: dict[str, list[float]] = {"Negated": [], "Shifted below zero": []}
-    for clean in crops:
-        for sigma in SIGMAS:
-            noisy = add_noise(clean, sigma)
-            plain = psnr(client.denoise(noisy, noise="gaussian"), clean)
-            forms = np.array([(-1, 0), (1, -0.5)], np.float32)
-            for found, (sign, offset) in zip(losses.values(), forms, strict=True):
-                result = client.denoise(sign * noisy + offset)
-                found.append(plain - psnr(sign * (result - offset), clean))
-    for name, found in losses.items():
-        yield at_most(f"{name}: loss, dB", max(found), 0.3)
+    """A negated image may still be a magnitude. A shifted one cannot, nor may its reference."""
+    negated, shifted, offset = [], [], np.float32(0.5)
+    for clean, sigma in itertools.product(crops, SIGMAS):
+        noisy = add_noise(clean, sigma)
+        negated.append(psnr(client.denoise(noisy), clean) - psnr(-client.denoise(-noisy), clean))
+        plain = psnr(client.denoise(noisy, noise="gaussian"), clean)
+        shifted.append(plain - psnr(client.denoise(noisy - offset) + offset, clean))
+    yield at_most("Negated: loss, dB", max(negated), 0.3)
+    yield at_most("Shifted below zero: loss, dB", max(shifted), 0.3)
 
 
 def complex_values(client: Client, crops: Iterable[Volume]) -> Iterator[Verdict]:
