@@ -1,7 +1,7 @@
 # docker build --tag stillvox .
 # docker build --tag stillvox-gateway --target gateway --build-arg STILLVOX_CUDA=off .
 #
-# tests/deploy/image.py follows these instructions without a container engine.
+# scripts/test-image builds both with buildah, and tests them.
 
 FROM debian:12-slim AS base
 RUN apt-get update \
@@ -17,14 +17,16 @@ WORKDIR /src
 COPY environment.yml environment.yml
 COPY scripts/setup scripts/setup
 COPY scripts/lib/common.sh scripts/lib/common.sh
-RUN scripts/setup
+RUN PIP_NO_CACHE_DIR=1 scripts/setup
 
 FROM environment AS build
 ARG STILLVOX_CUDA=on
 ARG STILLVOX_CUDA_ARCHS
 ARG STILLVOX_JOBS
+# ccache keys its objects by the locale, so a build that borrows a cache must have its owner's.
+ARG LANG
 COPY . .
-RUN scripts/build
+RUN scripts/build installable
 RUN .env/bin/cmake --install build --prefix "$PWD/image" \
     && rm -r image/lib/stillvox/include
 
@@ -45,7 +47,9 @@ COPY --from=build /src/image/lib/stillvox /opt/stillvox/lib/stillvox
 COPY --from=build /src/image/lib/libstillvox_torch.so /opt/stillvox/lib/libstillvox_torch.so
 COPY --from=build /src/image/share /opt/stillvox/share
 COPY --from=build /src/image/bin /opt/stillvox/bin
-ENV PATH=/opt/stillvox/bin:/usr/bin:/bin \
+# GKE mounts the driver in /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/stillvox/bin:/usr/bin:/bin:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     STILLVOX_SERVER_LISTEN=0.0.0.0:50051 \
     STILLVOX_SERVER_METRICS_LISTEN=0.0.0.0:9464

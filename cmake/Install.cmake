@@ -16,6 +16,8 @@ endforeach()
 
 set(installed stillvox stillvox-load stillvox-mrd stillvox-server
   stillvox_client_shared stillvox_kernels_shared stillvox_torch)
+add_custom_target(installable)
+add_dependencies(installable ${installed})
 install(DIRECTORY models/default models/default-v1 DESTINATION share/stillvox/models)
 
 find_program(PATCHELF patchelf REQUIRED)

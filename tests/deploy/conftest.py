@@ -1,18 +1,20 @@
-import shutil
+import os
 
 import pytest
-from deploy.image import assemble, run_build_stage
+from deploy.image import built, installed
 from deploy.kubelet import Kubelet
 from deploy.node import Node, why_unavailable
 
 
 @pytest.fixture(scope="session")
-def images(bin_dir, tmp_path_factory):
-    """The Dockerfile's targets, by the names that the chart's ci/ files give them."""
-    folder = tmp_path_factory.mktemp("src")
-    run_build_stage(folder, bin_dir.parent)
-    yield {"stillvox": assemble("server", folder), "stillvox-gateway": assemble("gateway", folder)}
-    shutil.rmtree(folder)
+def images(request):
+    """By the names that the chart's ci/ files give them. scripts/test-image sets the variable."""
+    if prefix := os.environ.get("STILLVOX_IMAGES"):
+        with built(f"{prefix}-server") as server, built(f"{prefix}-gateway") as gateway:
+            yield {"stillvox": server, "stillvox-gateway": gateway}
+    else:
+        image = installed(request.getfixturevalue("installation"))
+        yield {"stillvox": image, "stillvox-gateway": image}
 
 
 @pytest.fixture
