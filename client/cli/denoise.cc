@@ -37,8 +37,13 @@ absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models,
                    "; it has ", known));
 }
 
-Job MakeJob(Job job, const Task& task, const Inputs& inputs, const ModelInfo& model) {
+Job MakeJob(const DenoiseSettings& settings, const Task& task, const Inputs& inputs,
+            const ModelInfo& model) {
   const ImageInfo& info = inputs.image.info;
+  Job job = settings.job;
+  // BART's further axes may count coils, slices or unrelated images.
+  job.frame_mode = settings.frames.value_or(
+      info.files.format == Format::kBart ? FrameMode::kSeparate : FrameMode::kJointIfSupported);
   job.image = inputs.image.voxels;
   Shape& shape = job.image.shape;
   if (inputs.phase) job.image = View(inputs.phase->pair.voxels(), shape);
@@ -72,10 +77,10 @@ std::string Summarise(const Task& task, const Inputs& inputs, const Job& job, co
                                 ? ""
                                 : absl::StrFormat("%s noise, sigma %.4g%s, ", kind, result.sigma,
                                                   result.sigma_estimated ? " (estimated)" : "");
-  std::string line =
-      absl::StrFormat("%s: %s, %smodel %s version %d, %.2f s", task.outputs[0].path,
-                      DescribeExtents(inputs.image.info.extents), noise, result.model,
-                      result.model_version, absl::ToDoubleSeconds(elapsed));
+  std::string line = absl::StrFormat(
+      "%s: %s, %smodel %s version %d, %.2f s", task.outputs[0].path,
+      DescribeExtents(inputs.image.info.extents) + (result.joint_frames ? " joint" : ""), noise,
+      result.model, result.model_version, absl::ToDoubleSeconds(elapsed));
   if (inputs.phase) {
     absl::StrAppend(&line, "; phase in ", task.phase_out.path, ", one turn being ",
                     inputs.phase->pair.range().ToString());
@@ -156,7 +161,7 @@ class Batch {
                             "' returns none; leave --report out"));
     }
 
-    const Job job = MakeJob(settings_.job, task, inputs, **model);
+    const Job job = MakeJob(settings_, task, inputs, **model);
     const absl::StatusOr<Result> result = service->client.Denoise(
         job, {settings_.timeout, stop_,
               [&](const Progress& progress) { console_.SetProgress(index, progress.Fraction()); }});

@@ -16,6 +16,8 @@ struct DenoiseSettings {
   FileSettings files;
   InputSettings inputs;
   Job job;  // Without its arrays and outputs.
+  // Nothing leaves it to each file's format.
+  std::optional<FrameMode> frames;
   // How OUT is stored; nothing means as the input is.
   std::optional<Scalar> type = Scalar::kFloat32;
   absl::Duration timeout = absl::InfiniteDuration();

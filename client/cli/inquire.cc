@@ -16,6 +16,7 @@ std::string DescribeControls(const ModelInfo& model) {
   if (model.supports_coils) names.emplace_back("coils");
   if (model.supports_g_factor) names.emplace_back("g-factor");
   if (model.supports_sigma_scale) names.emplace_back("sigma-scale");
+  if (model.supports_joint_frames) names.emplace_back("frames");
   return names.empty() ? "none" : absl::StrJoin(names, ",");
 }
 

@@ -141,12 +141,16 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
          "--raw", job.raw,
          "Apply the model as a plain denoiser of Gaussian noise; needs --sigma or --sigma-map")
       ->excludes(coils);
-  AddChoice(app, "--noise", job.noise_model,
-            {{"auto", NoiseModel::kAuto},
-             {"gaussian", NoiseModel::kGaussian},
-             {"rician", NoiseModel::kRician}},
-            "gaussian, rician, or auto (the default): Rician unless the image is complex or has a "
-            "negative voxel");
+  AddChoice(
+      app, "--noise", job.noise_model,
+      {{"auto", NoiseModel::kAuto},
+       {"gaussian", NoiseModel::kGaussian},
+       {"rician", NoiseModel::kRician}},
+      "gaussian, rician, or auto (the default): Rician unless the image is complex or signed");
+  AddChoice(app, "--frames", settings.frames,
+            {{"joint", FrameMode::kJoint}, {"separate", FrameMode::kSeparate}},
+            "joint denoises a file's volumes as one scan, and separate each on its own. By default "
+            "they are joint if the model can, except in a BART file");
   add_file("--mask", files.mask,
            "Denoise only where this is not zero; 'auto' finds the foreground");
   app.add_option("--strength", job.strength, "From 0 (the input) to 1 (the default)")
@@ -171,7 +175,8 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
   app.option_defaults()->group("Output ({} in a FILE stands for the input's name)");
   add_file("-o,--out-dir", files.out_dir, "Put each result here, under its input's name")
       ->type_name("DIR");
-  add_file("--noise-map", files.noise_map, "Write the sigma that was applied");
+  add_file("--noise-map", files.noise_map,
+           "Write the sigma that was applied; one volume if frames are joint");
   add_file("--residual", files.residual, "Write the input minus the result");
   app.add_option("--map", files.maps, "Write any other output of the model")
       ->type_name("NAME=FILE")

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "client/cli/report.h"
+#include "client/cli/series_maps.h"
 #include "client/formats/integer_fit.h"
 #include "client/formats/signature.h"
 #include "client/library/errors.h"
@@ -130,6 +131,12 @@ absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const In
   if (inputs.phase) {
     ABSL_RETURN_IF_ERROR(AddSidecars(task.phase_out, inputs.phase->info, files, warnings));
     ABSL_RETURN_IF_ERROR(SplitOffPhase(task, *inputs.phase, encodings.phase, result, files));
+  }
+  for (Output& output : result.outputs) {
+    if (!result.joint_frames || output.name != "sigma") continue;
+    std::vector<float> map = SeriesNoiseMap(output);
+    output.shape.channels = output.shape.frames = 1;
+    Replace(output, std::move(map));
   }
   const Encoding encoding =
       FitEncoding(task, inputs.image.info.encoding, encodings, result, warnings);

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_format.h"
 #include "client/cli/canvas.h"
+#include "client/cli/series_maps.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
@@ -58,17 +59,6 @@ std::array<Axis, 3> FindAxes(const Image& image, const std::vector<Affine>& affi
   return best;
 }
 
-std::vector<float> FirstVolume(ArrayView array) {
-  const size_t count = array.shape.x * array.shape.y * array.shape.z;
-  array.bytes = array.bytes.first(count * SizeOf(array.type));
-  std::vector<float> values = ToFloats(array);
-  if (array.type == VoxelType::kComplex64) {
-    for (size_t i = 0; i < count; ++i) values[i] = std::hypot(values[2 * i], values[2 * i + 1]);
-  }
-  values.resize(count);
-  return values;
-}
-
 double Quantile(std::vector<float> values, double fraction) {
   std::erase_if(values, [](float value) { return !std::isfinite(value); });
   if (values.empty()) return 0;
@@ -112,9 +102,10 @@ void DrawPanel(Canvas& canvas, int left, int top, int width, int height, const C
 }  // namespace
 
 absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result) {
-  const std::vector<float> before = FirstVolume(input.voxels);
-  const std::vector<float> after = FirstVolume(result.outputs[0]);
-  const std::vector<float> sigma = FirstVolume(*result.Find("sigma"));
+  const uint64_t shown = result.joint_frames ? TypicalVolume(input.voxels) : 0;
+  const std::vector<float> before = VolumeOf(input.voxels, shown);
+  const std::vector<float> after = VolumeOf(result.outputs[0], shown);
+  const std::vector<float> sigma = VolumeOf(*result.Find("sigma"), 0);
   if (after.size() != before.size() || sigma.size() != before.size()) {
     return Invalid("--report needs a model whose outputs have the size of its input");
   }
@@ -126,10 +117,16 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
   std::vector<float> applied = sigma;
   std::erase(applied, 0);
   const double noise = Quantile(std::move(applied), 0.99);
-  const Column columns[] = {{"input", before, black, white},
-                            {"result", after, black, white},
-                            {"residual", residual, -3 * noise, 3 * noise},
-                            {"noise map", sigma, 0, 1.5 * noise}};
+  std::vector<Column> columns = {{"input", before, black, white},
+                                 {"result", after, black, white},
+                                 {"residual", residual, -3 * noise, 3 * noise},
+                                 {"noise map", sigma, 0, 1.5 * noise}};
+  // Anatomy that was removed a little from every frame shows here first.
+  std::vector<float> rms;
+  if (result.joint_frames) {
+    rms = ResidualRms(input.voxels, result.outputs[0]);
+    columns.push_back({"residual RMS over frames", rms, 0, 1.5 * noise});
+  }
 
   const std::vector<Affine> affines = input.info.Affines();
   const std::array<Axis, 3> axes = FindAxes(input, affines);
@@ -139,8 +136,8 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
   };
   const auto left = [](int column) { return kGap + column * (kPanel + kGap); };
   int top = kGap + 2 * kLine;
-  Canvas canvas(left(4), top + pixels(1) + 2 * pixels(2) + 3 * (kLine + 2 * kGap) + kLine + kGap,
-                32);
+  Canvas canvas(left(static_cast<int>(columns.size())),
+                top + pixels(1) + 2 * pixels(2) + 3 * (kLine + 2 * kGap) + kLine + kGap, 32);
   for (int i = 0; const Column& column : columns) {
     canvas.Write(left(i), kGap, column.title);
     canvas.Write(left(i++), kGap + kLine,
@@ -155,11 +152,12 @@ absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result)
     }
     top += pixels(plane.up) + kGap;
   }
-  canvas.Write(kGap, top + kGap,
-               absl::StrFormat("%s voxels, sigma %.4g %s, model %s version %d",
-                               DescribeExtents(input.info.extents), result.sigma,
-                               result.sigma_estimated ? "estimated" : "given", result.model,
-                               result.model_version));
+  canvas.Write(
+      kGap, top + kGap,
+      absl::StrFormat(
+          "%s voxels, %ssigma %.4g %s, model %s version %d", DescribeExtents(input.info.extents),
+          result.joint_frames ? absl::StrFormat("joint, frame %d, ", shown) : "", result.sigma,
+          result.sigma_estimated ? "estimated" : "given", result.model, result.model_version));
   return canvas.ToPng();
 }
 

@@ -10,7 +10,8 @@
 namespace stillvox::client {
 
 // A PNG of the input, result, residual and noise map, in three planes through the middle of the
-// first volume. Complex images show their magnitude. `result` must have the output "sigma".
+// first volume. A joint job shows a typical volume, and the residual's root mean square over all.
+// Complex images show their magnitude. `result` must have the output "sigma".
 absl::StatusOr<std::string> DrawReport(const Image& input, const Result& result);
 
 }  // namespace stillvox::client

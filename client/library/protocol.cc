@@ -19,7 +19,8 @@ constexpr size_t kChunkBytes = size_t{1} << 20;
 
 static_assert(static_cast<int>(VoxelType::kComplex64) == v1::VOXEL_TYPE_COMPLEX64 &&
               static_cast<int>(NoiseModel::kRician) == v1::NOISE_MODEL_RICIAN &&
-              static_cast<int>(Priority::kUrgent) == v1::PRIORITY_URGENT);
+              static_cast<int>(Priority::kUrgent) == v1::PRIORITY_URGENT &&
+              static_cast<int>(FrameMode::kJointIfSupported) == v1::FRAME_MODE_JOINT_IF_SUPPORTED);
 
 template <typename... Parts>
 absl::Status Broken(const Parts&... parts) {
@@ -60,6 +61,7 @@ std::string EncodeHeader(const Job& job) {
   }
   if (job.sigma_scale != 1) header.set_sigma_scale(job.sigma_scale);
   header.set_coils(job.coils);
+  header.set_frame_mode(static_cast<v1::FrameMode>(job.frame_mode));
   header.set_noise_model(static_cast<v1::NoiseModel>(job.noise_model));
   if (!job.mask.empty()) header.set_mask_mode(v1::MASK_MODE_PROVIDED);
   if (job.automatic_mask) header.set_mask_mode(v1::MASK_MODE_AUTOMATIC);
@@ -83,7 +85,8 @@ absl::Status CheckConfirmed(const Job& job, const v1::JobAccepted& accepted) {
       {!job.volume_sigmas.empty(), v1::CONTROL_VOLUME_SIGMAS, "one sigma for each volume"},
       {job.coils != 0, v1::CONTROL_COILS, "coils"},
       {!job.g_factor.empty(), v1::CONTROL_G_FACTOR, "a g-factor"},
-      {job.sigma_scale != 1, v1::CONTROL_SIGMA_SCALE, "a sigma scale"}};
+      {job.sigma_scale != 1, v1::CONTROL_SIGMA_SCALE, "a sigma scale"},
+      {job.frame_mode == FrameMode::kJoint, v1::CONTROL_JOINT_FRAMES, "joint frames"}};
   for (const auto& [set, control, name] : controls) {
     if (set && std::ranges::count(accepted.controls(), control) == 0) {
       return absl::UnimplementedError(absl::StrCat("this server is too old for ", name,
@@ -165,6 +168,7 @@ class DenoiseConversation : public Conversation {
     }
     result_.request_id = accepted.request_id();
     ABSL_RETURN_IF_ERROR(CheckConfirmed(job_, accepted));
+    result_.joint_frames = std::ranges::count(accepted.controls(), v1::CONTROL_JOINT_FRAMES) > 0;
     progress_.tiles = accepted.tiles();
     for (const v1::OutputInfo& info : accepted.outputs()) ABSL_RETURN_IF_ERROR(AddOutput(info));
     return absl::OkStatus();
@@ -316,7 +320,8 @@ Attempt TryListModels(const Endpoint& endpoint, const CallContext& context,
                       model.estimates_sigma(),
                       model.supports_coils(),
                       model.supports_g_factor(),
-                      model.supports_sigma_scale()});
+                      model.supports_sigma_scale(),
+                      model.supports_joint_frames()});
   }
   return attempt;
 }

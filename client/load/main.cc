@@ -43,7 +43,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
   app.add_option("--job", flags.jobs,
                  "A kind of job; repeat it for a mix. SHAPE is N, XxYxZ or XxYxZxFRAMES. Keys: "
                  "priority=low|normal|urgent, type=int16|uint16|float16|float32|complex64, "
-                 "sigma=given|estimated, model=NAME, image=FILE, mask=auto|FILE, weight=W, "
+                 "sigma=given|estimated, frames=separate|joint, model=NAME, image=FILE, "
+                 "mask=auto|FILE, weight=W, "
                  "clients=N or rate=R for senders of its own, "
                  "slow=BYTES_PER_SECOND, cancel=FRACTION, expire=FRACTION")
       ->type_name("SHAPE[,KEY=VALUE]")

@@ -70,6 +70,10 @@ absl::Status ParseField(std::string_view key, std::string_view value, JobKind& k
     kind.sigma_given = value == "given";
     return Expect(kind.sigma_given || value == "estimated", "given or estimated");
   }
+  if (key == "frames") {
+    if (value == "joint") kind.frame_mode = client::FrameMode::kJoint;
+    return Expect(value == "joint" || value == "separate", "joint or separate");
+  }
   if (key == "priority") {
     if (value == "low") kind.priority = client::Priority::kLow;
     if (value == "urgent") kind.priority = client::Priority::kUrgent;
@@ -85,7 +89,7 @@ absl::Status ParseField(std::string_view key, std::string_view value, JobKind& k
                   "int16, uint16, float16, float32 or complex64");
   }
   return Expect(false,
-                "one of priority, type, sigma, model, image, mask, weight, clients, rate, "
+                "one of priority, type, sigma, frames, model, image, mask, weight, clients, rate, "
                 "slow, cancel and expire");
 }
 
@@ -199,6 +203,7 @@ client::Job Workload::MakeJob(int input) const {
                   .automatic_mask = kind_.automatic_mask,
                   .priority = kind_.priority};
   if (kind_.sigma_given) job.sigma = kSigma;
+  job.frame_mode = kind_.frame_mode;
   return job;
 }
 

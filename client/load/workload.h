@@ -28,6 +28,7 @@ struct JobKind {
   std::string image_file;
   std::string mask_file;
   bool automatic_mask = false;
+  client::FrameMode frame_mode = client::FrameMode::kSeparate;
   double weight = 1;
   // With either, this kind has its own senders instead of a share of the common ones.
   int clients = 0;

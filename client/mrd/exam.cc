@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -13,6 +15,8 @@ namespace {
 using enum ImageMessage::Field;
 
 constexpr size_t kMaxSlices = 4096;
+constexpr size_t kMaxOpenSeries = 256;
+constexpr size_t kMaxSeriesVolumes = 4096;
 
 // Gadgetron's roles for maps, beside those that end in "MAP".
 constexpr std::string_view kGadgetronMaps[] = {
@@ -52,6 +56,26 @@ bool SameStack(const ImageMessage& a, const ImageMessage& b) {
   const std::array<double, 3> v = b.GetVector(kSliceDirection);
   return a.shape() == b.shape() && a.Get(kDataType) == b.Get(kDataType) &&
          std::hypot(u[0] - v[0], u[1] - v[1], u[2] - v[2]) < 0.02;
+}
+
+// In hundredths of a millimetre.
+std::multiset<std::array<double, 3>> PositionsOf(std::span<const std::string> volume) {
+  std::multiset<std::array<double, 3>> positions;
+  for (const std::string& message : volume) {
+    std::array<double, 3> position = ImageMessage(message).GetVector(kPosition);
+    for (double& coordinate : position) coordinate = std::round(100 * coordinate);
+    positions.insert(position);
+  }
+  return positions;
+}
+
+bool Continues(const Parcel& series, const Parcel& volume) {
+  const ImageMessage a(series.messages[0]);
+  const ImageMessage b(volume.messages[0]);
+  return a.Get(kSeriesIndex) == b.Get(kSeriesIndex) && a.Get(kImageType) == b.Get(kImageType) &&
+         SameStack(a, b) && series.volumes < kMaxSeriesVolumes &&
+         series.FirstVolume().size() == volume.messages.size() &&
+         PositionsOf(series.FirstVolume()) == PositionsOf(volume.messages);
 }
 
 Parcel ParcelOf(std::string message) {
@@ -106,7 +130,7 @@ void Exam::AddImage(std::string message) {
     return outbox_.Add(ParcelOf(std::move(message)));
   }
   if (image.shape().z > 1) {
-    return outbox_.Add({ParcelOf(std::move(message)).messages, true, parameters_});
+    return AddVolume({ParcelOf(std::move(message)).messages, true, parameters_});
   }
   // Limits that the images contradict would cut volumes to pieces.
   if (image.Get(kSlice) >= parameters_.first_slice + parameters_.slices_per_volume) {
@@ -135,6 +159,10 @@ std::optional<std::string_view> Exam::Shrink(uint64_t memory) {
       outbox_.g_factors().DropOldest();
       continue;
     }
+    if (!series_.empty()) {
+      DispatchOldestSeries();
+      continue;
+    }
     if (!std::exchange(warned_of_memory_, true)) {
       warning = "--connection-memory is full, so volumes may be denoised in parts";
       Warn(*warning);
@@ -146,6 +174,7 @@ std::optional<std::string_view> Exam::Shrink(uint64_t memory) {
 
 void Exam::Flush() {
   while (!groups_.empty()) Dispatch(groups_.begin());
+  while (!series_.empty()) DispatchOldestSeries();
   Shrink(0);
   if (const uint64_t missed = outbox_.missed(); missed > 0) {
     Warn(absl::StrCat(missed,
@@ -170,7 +199,28 @@ void Exam::Dispatch(std::list<Group>::iterator group) {
   }
   by_key_.erase(group->key);
   groups_.erase(group);
-  for (Parcel& stack : stacks) outbox_.Add(std::move(stack));
+  for (Parcel& stack : stacks) AddVolume(std::move(stack));
+}
+
+void Exam::AddVolume(Parcel volume) {
+  if (volume.parameters.job.frame_mode == FrameMode::kSeparate)
+    return outbox_.Add(std::move(volume));
+  memory_ += MemoryFor(volume);
+  const auto series =
+      std::ranges::find_if(series_, [&](const Parcel& open) { return Continues(open, volume); });
+  if (series != series_.end()) {
+    std::ranges::move(volume.messages, std::back_inserter(series->messages));
+    ++series->volumes;
+    return;
+  }
+  series_.push_back(std::move(volume));
+  if (series_.size() > kMaxOpenSeries) DispatchOldestSeries();
+}
+
+void Exam::DispatchOldestSeries() {
+  memory_ -= MemoryFor(series_.front());
+  outbox_.Add(std::move(series_.front()));
+  series_.pop_front();
 }
 
 }  // namespace stillvox::client::mrd

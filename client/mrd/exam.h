@@ -46,12 +46,16 @@ class Exam {
 
   void AddImage(std::string message);
   void Dispatch(std::list<Group>::iterator group);
+  // Dispatches it, or keeps it with the earlier volumes of its series.
+  void AddVolume(Parcel volume);
+  void DispatchOldestSeries();
 
   Parameters parameters_;
   Outbox outbox_;
   std::list<Group> groups_;  // Oldest first.
   std::map<Key, std::list<Group>::iterator> by_key_;
-  uint64_t memory_ = 0;  // Of the groups.
+  std::list<Parcel> series_;  // Joint ones that may still grow, oldest first.
+  uint64_t memory_ = 0;       // Of the groups and the series.
   bool warned_of_memory_ = false;
 };
 

@@ -47,7 +47,7 @@ void GFactors::Add(std::string message) {
   entries_[next_number_++] = {place, std::make_shared<const std::string>(std::move(message))};
 }
 
-GFactors::Choice GFactors::Choose(const std::vector<std::string>& volume) const {
+GFactors::Choice GFactors::Choose(std::span<const std::string> volume) const {
   Choice choice{Match::kOwn};
   std::set<uint64_t> taken;
   for (const std::string& message : volume) {
@@ -74,11 +74,11 @@ GFactors::Choice GFactors::Choose(const std::vector<std::string>& volume) const 
   return choice;
 }
 
-GFactors::Match GFactors::Look(const std::vector<std::string>& volume) const {
+GFactors::Match GFactors::Look(std::span<const std::string> volume) const {
   return Choose(volume).match;
 }
 
-GFactors::Images GFactors::Use(const std::vector<std::string>& volume) {
+GFactors::Images GFactors::Use(std::span<const std::string> volume) {
   Images images;
   for (const uint64_t number : Choose(volume).numbers) {
     Entry& entry = entries_.at(number);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -26,9 +27,9 @@ class GFactors {
 
   // It takes the place of those of its slice that have served.
   void Add(std::string message);
-  Match Look(const std::vector<std::string>& volume) const;
+  Match Look(std::span<const std::string> volume) const;
   // One for each of the volume's images, or none at all.
-  Images Use(const std::vector<std::string>& volume);
+  Images Use(std::span<const std::string> volume);
   void DropOldest();
 
   uint64_t memory() const { return memory_; }
@@ -46,7 +47,7 @@ class GFactors {
   };
 
   static Place PlaceOf(const ImageMessage& image);
-  Choice Choose(const std::vector<std::string>& volume) const;
+  Choice Choose(std::span<const std::string> volume) const;
   void Drop(uint64_t number);
 
   // Numbered as they came.

@@ -17,7 +17,7 @@ namespace {
 
 constexpr char kFooter[] = R"(Parameters, which the scanner may also set:
   strength=0..1  sigma=auto|S[,S...]  noise=auto|gaussian|rician  mask=none|auto  model=NAME
-  sigmascale=K  coils=0..128  gfactor=auto|wait|none  raw=false|true
+  sigmascale=K  coils=0..128  gfactor=auto|wait|none  raw=false|true  frames=separate|joint
   priority=urgent|normal|low  bitsstored=1..16
   sendoriginal=false|true  sendnoisemap=false|true  sendwarnings=true|false
 

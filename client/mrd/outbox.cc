@@ -42,7 +42,7 @@ void Outbox::StopWaiting() {
 
 bool Outbox::IsReady(const Parcel& parcel) const {
   if (!WantsGFactor(parcel)) return true;
-  const GFactors::Match match = g_factors_.Look(parcel.messages);
+  const GFactors::Match match = g_factors_.Look(parcel.FirstVolume());
   if (match == GFactors::Match::kNone && parcel.parameters.g_factor == GFactorUse::kWait) {
     return false;
   }
@@ -65,7 +65,7 @@ void Outbox::DispatchFirst() {
   held_.pop_front();
   held_memory_ -= MemoryFor(parcel);
   if (WantsGFactor(parcel)) {
-    parcel.g_factors = g_factors_.Use(parcel.messages);
+    parcel.g_factors = g_factors_.Use(parcel.FirstVolume());
     without_ += parcel.g_factors.empty() ? 1 : 0;
     g_factor_expected_ |= parcel.parameters.g_factor == GFactorUse::kWait;
   }

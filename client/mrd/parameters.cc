@@ -130,6 +130,9 @@ std::optional<bool> SetParameter(std::string_view name, std::string_view value,
     job.coils = static_cast<uint32_t>(number);
   } else if (key == "raw") {
     return absl::SimpleAtob(value, &job.raw);
+  } else if (key == "frames") {
+    using enum FrameMode;
+    return Choose(word, {{"separate", kSeparate}, {"joint", kJoint}}, job.frame_mode);
   } else if (key == "gfactor") {
     using enum GFactorUse;
     return Choose(word, {{"auto", kAuto}, {"wait", kWait}, {"none", kNone}}, parameters.g_factor);

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,6 +21,13 @@ struct Parcel {
   Parameters parameters;
   // The g-factor image of each of a volume's images, or none.
   std::vector<std::shared_ptr<const std::string>> g_factors;
+  // Above 1 in a joint series. Each volume then has as many messages, and the g-factors are those
+  // of the first.
+  size_t volumes = 1;
+
+  std::span<const std::string> FirstVolume() const {
+    return std::span(messages).first(messages.size() / volumes);
+  }
 };
 
 // The most memory that a message takes on its way through the gateway.

@@ -28,12 +28,14 @@ void AddHistory(Attributes& attributes, const char* step) {
   if (IsGadgetrons(attributes)) attributes.Append("GADGETRON_ImageProcessingHistory", step);
 }
 
-// Where each image lies in the job's array, which is indexed [channel][z][y][x].
+// Where each image lies in the job's array, which is indexed [volume][channel][z][y][x].
 class Stack {
  public:
-  explicit Stack(const std::vector<std::string>& messages)
-      : images_(messages.begin(), messages.end()),
+  explicit Stack(const Parcel& parcel)
+      : images_(parcel.messages.begin(), parcel.messages.end()),
         shape_(images_[0].shape()),
+        channels_(shape_.frames),
+        depth_(parcel.FirstVolume().size()),
         places_(images_.size()) {
     const std::array<double, 3> normal = images_[0].GetVector(kSliceDirection);
     std::vector<std::tuple<double, uint16_t, uint16_t, size_t>> order;
@@ -43,7 +45,9 @@ class Stack {
       order.emplace_back(std::round(height * 1000) / 1000, image.Get(kSlice),
                          image.Get(kImageIndex), order.size());
     }
-    std::ranges::sort(order);
+    for (size_t first = 0; first < order.size(); first += depth_) {
+      std::ranges::sort(std::span(order).subspan(first, depth_));
+    }
     for (size_t place = 0; place < order.size(); ++place)
       places_[std::get<3>(order[place])] = place;
 
@@ -51,25 +55,32 @@ class Stack {
     const std::array extents = {shape_.x, shape_.y, shape_.z};
     for (size_t i = 0; i < 3; ++i)
       spacing_[i] = std::abs(view[i]) / static_cast<double>(extents[i]);
-    const double span = std::get<0>(order.back()) - std::get<0>(order.front());
-    if (span > 0) spacing_[2] = span / static_cast<double>(order.size() - 1);
-    shape_.z *= images_.size();
+    const double span = std::get<0>(order[depth_ - 1]) - std::get<0>(order.front());
+    if (span > 0) spacing_[2] = span / static_cast<double>(depth_ - 1);
+    shape_.z *= depth_;
+    shape_.frames *= parcel.volumes;
   }
 
   const std::vector<ImageMessage>& images() const { return images_; }
   const Shape& shape() const { return shape_; }
+  size_t channels() const { return channels_; }
   const std::array<double, 3>& spacing() const { return spacing_; }
 
   // The samples of one channel of one image, in an array of this shape.
   template <typename Float>
   std::span<Float> Part(std::span<Float> samples, size_t image, size_t channel) const {
-    const size_t size = samples.size() / shape_.frames / images_.size();
-    return samples.subspan((channel * images_.size() + places_[image]) * size, size);
+    const size_t size = samples.size() / channels_ / images_.size();
+    const size_t volume = places_[image] / depth_;
+    return samples.subspan(
+        ((volume * channels_ + channel) * depth_ + places_[image] % depth_) * size, size);
   }
 
  private:
   std::vector<ImageMessage> images_;
   Shape shape_;
+  size_t channels_;
+  // The images in one volume.
+  size_t depth_;
   std::vector<size_t> places_;
   std::array<double, 3> spacing_ = {};
 };
@@ -90,7 +101,7 @@ absl::StatusOr<std::vector<float>> StackGFactors(const Parcel& volume, const Sta
     float ratio = 0;
     if (stated.empty() || !absl::SimpleAtof(stated[0], &ratio) || !std::isnormal(ratio)) ratio = 1;
     const bool complex = map.encoding().complex;
-    for (size_t channel = 0; channel < shape.frames; ++channel) {
+    for (size_t channel = 0; channel < stack.channels(); ++channel) {
       const std::span part = stack.Part(std::span(stacked), i, channel);
       const size_t first = map.Get(kChannels) == 1 ? 0 : channel * part.size();
       for (size_t v = 0; v < part.size(); ++v) {
@@ -100,6 +111,8 @@ absl::StatusOr<std::vector<float>> StackGFactors(const Parcel& volume, const Sta
       }
     }
   }
+  const size_t per_volume = stacked.size() / volume.volumes;
+  for (size_t i = per_volume; i < stacked.size(); ++i) stacked[i] = stacked[i - per_volume];
   return stacked;
 }
 
@@ -184,7 +197,7 @@ class Replies {
     }
     const std::span samples(reinterpret_cast<const float*>(output.bytes.data()),
                             output.bytes.size() / sizeof(float));
-    const size_t channels = stack_.shape().frames;
+    const size_t channels = stack_.channels();
     const size_t channel_bytes = stack_.Part(samples, index, 0).size() * encoding.SampleSize();
     std::string& reply = Start(stack_.images()[index], attributes, channels * channel_bytes);
     const auto pixels = std::as_writable_bytes(std::span(reply).last(channels * channel_bytes));
@@ -206,13 +219,13 @@ class Replies {
 
 absl::StatusOr<std::vector<std::string>> DenoiseVolume(
     const Parcel& volume, absl::FunctionRef<absl::StatusOr<Result>(const Job&)> denoise) {
-  const Stack stack(volume.messages);
+  const Stack stack(volume);
   const ImageMessage& first = stack.images()[0];
   const Encoding encoding = first.encoding();
   std::vector<float> input(first.samples() * stack.images().size());
   for (size_t i = 0; i < stack.images().size(); ++i) {
     const auto* pixels = reinterpret_cast<const std::byte*>(stack.images()[i].pixels().data());
-    for (size_t channel = 0; channel < stack.shape().frames; ++channel) {
+    for (size_t channel = 0; channel < stack.channels(); ++channel) {
       const std::span part = stack.Part(std::span(input), i, channel);
       ABSL_RETURN_IF_ERROR(DecodeSamples(encoding, pixels, part));
       pixels += part.size() * encoding.SampleSize();
@@ -224,6 +237,10 @@ absl::StatusOr<std::vector<std::string>> DenoiseVolume(
   Job job = parameters.job;
   job.image = {stack.shape(), type, std::as_bytes(std::span(input))};
   job.spacing = stack.spacing();
+  const std::vector<double>& sigmas = parameters.job.volume_sigmas;
+  for (size_t i = 1; i < volume.volumes; ++i) {
+    job.volume_sigmas.insert(job.volume_sigmas.end(), sigmas.begin(), sigmas.end());
+  }
   if (encoding.complex || first.Get(kImageType) >= ImageMessage::kReal) {
     job.noise_model = NoiseModel::kGaussian;
     job.coils = 0;

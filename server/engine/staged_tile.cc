@@ -77,7 +77,8 @@ void FinishOutputs(const JobData& data, int64_t stack, const StagedInput& input,
     finish.kind = output.kind;
     finish.type = output.type;
     const int64_t voxel_bytes = VoxelBytes(output.type);
-    for (int64_t i = 0; i < plan.stack_frames() * output.channels; ++i) {
+    for (int64_t i = plan.BorrowedFrames(stack) * output.channels;
+         i < plan.stack_frames() * output.channels; ++i) {
       const int64_t frame = i / output.channels;
       const int64_t channel = i % output.channels;
       finish.input = VolumeOf(input.image,

@@ -32,6 +32,7 @@ endfunction()
 add_subdirectory(files)
 add_subdirectory(layers)
 add_subdirectory(runtime)
+add_subdirectory(series)
 add_subdirectory(tiles)
 add_subdirectory(unet)
 

@@ -28,7 +28,9 @@ constexpr Priority kPriorities[] = {Priority::kNormal, Priority::kLow, Priority:
 constexpr Input kInputs[] = {Input::kImage, Input::kImage, Input::kSigmaMap, Input::kMask,
                              Input::kGFactor};
 constexpr Control kControls[] = {Control::kVolumeSigmas, Control::kCoils, Control::kGFactor,
-                                 Control::kSigmaScale};
+                                 Control::kSigmaScale, Control::kJointFrames};
+constexpr FrameMode kFrameModes[] = {FrameMode::kSeparate, FrameMode::kJoint,
+                                     FrameMode::kJointIfSupported};
 
 template <typename T, int kCount>
 absl::StatusOr<T> FromNumber(const T (&table)[kCount], int number, const char* field,
@@ -76,6 +78,8 @@ absl::StatusOr<JobSpec> ToSpec(const v1::JobHeader& header) {
   ABSL_ASSIGN_OR_RETURN(spec.noise_model,
                         FromNumber(kNoiseModels, header.noise_model(), "noise_model"));
   ABSL_ASSIGN_OR_RETURN(spec.mask_mode, FromNumber(kMaskModes, header.mask_mode(), "mask_mode"));
+  ABSL_ASSIGN_OR_RETURN(spec.frame_mode,
+                        FromNumber(kFrameModes, header.frame_mode(), "frame_mode"));
   ABSL_ASSIGN_OR_RETURN(spec.priority, FromNumber(kPriorities, header.priority(), "priority"));
   for (const v1::OutputRequest& wanted : header.outputs()) {
     OutputSpec& output = spec.outputs.emplace_back(wanted.name());
@@ -247,6 +251,7 @@ std::string EncodeModelList(const ModelStore& models) {
     to.set_supports_coils(signature.supports_coils);
     to.set_supports_g_factor(signature.supports_g_factor);
     to.set_supports_sigma_scale(signature.supports_sigma_scale);
+    to.set_supports_joint_frames(signature.supports_joint_frames);
   }
   return response.SerializeAsString();
 }

@@ -99,6 +99,11 @@ absl::Status CheckControls(const JobSpec& spec, const Signature& signature) {
   status.Update(CheckVolumeSigmas(spec, signature));
   status.Update(CheckCoils(spec, signature));
   status.Update(CheckGFactor(spec, signature));
+  if (spec.frame_mode == FrameMode::kJoint && !signature.supports_joint_frames) {
+    status.Update(
+        Invalid("frame_mode is joint, which this model does not support; choose another model, or "
+                "separate frames"));
+  }
   return status;
 }
 

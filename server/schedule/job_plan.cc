@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "server/schedule/controls.h"
+#include "server/schedule/series_plan.h"
 #include "server/volume/foreground.h"
 
 namespace stillvox {
@@ -161,7 +162,7 @@ void LayOutMemory(JobPlan& plan) {
     plan.foreground_scratch = take(ForegroundFinder::ScratchBytes(plan.extent));
   }
   for (Output& output : plan.outputs) {
-    output.region = take(plan.stacks() * plan.stack_frames() * output.channels *
+    output.region = take(plan.frames() * plan.stacks_per_run() * output.channels *
                          plan.extent.voxels() * VoxelBytes(output.type));
   }
   plan.seams =
@@ -223,20 +224,25 @@ int64_t JobPlan::SizeOf(const JobTile& tile) const {
 }
 
 int64_t JobPlan::TilesWithin(int64_t slices) const {
-  if (spec.mask_mode == MaskMode::kAutomatic && slices < this->slices()) return 0;
+  if (slices >= this->slices()) return tiles();
+  if (spec.mask_mode == MaskMode::kAutomatic) return 0;
   const int64_t stack_slices = signature.input_channels * extent.z;
+  const int64_t frame_slices = stacks_per_run() * stack_slices;
+  const int64_t run = slices / frame_slices / run_frames;
   // A tile needs every frame and channel, so only the slices of a stack's last volume count.
-  slices = std::max<int64_t>(slices - (stack_frames() - 1) * stacks() * stack_slices, 0);
+  slices = std::max<int64_t>(slices - (FirstFrame(run) + run_frames - 1) * frame_slices, 0);
   const int64_t last = measures_scale() ? 0 : slices % stack_slices - (stack_slices - extent.z);
-  const int64_t slabs = slices / stack_slices * grid.slabs() + grid.SlabsWithin(last);
-  return slabs * grid.tiles_per_slab();
+  const int64_t complete = run * stacks_per_run() + slices / stack_slices;
+  return (complete * grid.slabs() + grid.SlabsWithin(last)) * grid.tiles_per_slab();
 }
 
 int64_t JobPlan::SlicesFinishedBy(int64_t tiles, const Output& output) const {
   // An output goes out in order, so a stack's later volumes wait for all of its first.
-  if (tiles == this->tiles()) return stacks() * stack_frames() * output.channels * extent.z;
+  const int64_t width = stacks_per_run();
+  if (tiles == this->tiles()) return frames() * width * output.channels * extent.z;
   const int64_t slabs = tiles / grid.tiles_per_slab();
-  return slabs / grid.slabs() * output.channels * extent.z +
+  const int64_t stack = slabs / grid.slabs();
+  return (stack / width * run_frames * width + stack % width) * output.channels * extent.z +
          grid.SlicesFinishedBy(slabs % grid.slabs());
 }
 
@@ -265,10 +271,18 @@ absl::StatusOr<JobPlan> PlanJob(JobSpec spec, const TileRule& rule, const Signat
   const Extent extent{static_cast<int64_t>(spec.x), static_cast<int64_t>(spec.y),
                       static_cast<int64_t>(spec.z)};
   const auto volumes = static_cast<int64_t>(spec.channels * spec.frames);
-  const auto frames = static_cast<int64_t>(signature.joins_frames() ? spec.frames : 1);
-  TilePlan grid(extent, rule.ForFrames(frames), spec.tile_offset);
+  if (spec.frame_mode == FrameMode::kJointIfSupported) {
+    const bool joins = signature.supports_joint_frames && volumes > 1;
+    spec.frame_mode = joins ? FrameMode::kJoint : FrameMode::kSeparate;
+  }
+  const bool series = spec.frame_mode == FrameMode::kJoint && volumes > 1;
+  const int64_t frames = series ? RunFrames(volumes)
+                                : static_cast<int64_t>(signature.joins_frames() ? spec.frames : 1);
+  TilePlan grid(extent, series ? SeriesRule(rule, extent, frames) : rule.ForFrames(frames),
+                spec.tile_offset);
   JobPlan plan{std::move(spec), signature, extent, volumes, std::move(grid), *std::move(outputs)};
   plan.rule = rule;
+  plan.run_frames = frames;
   if (plan.tiles() > kMaxJobTiles) {
     return absl::ResourceExhaustedError(absl::StrCat("shape needs ", plan.tiles(),
                                                      " tiles; the limit is ", kMaxJobTiles,

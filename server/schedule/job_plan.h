@@ -2,6 +2,7 @@
 #ifndef STILLVOX_SERVER_SCHEDULE_JOB_PLAN_H_
 #define STILLVOX_SERVER_SCHEDULE_JOB_PLAN_H_
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <string>
@@ -60,17 +61,29 @@ struct TileNoise {
 };
 
 // A volume is one channel of one frame, and a stack is the volumes that the model takes at once:
-// its input channels, of one frame or of all. Tiles are numbered in the order in which the upload
-// completes them.
+// its input channels, of one frame or of a run of frames. Runs have one length, so the last may
+// start within the one before. Tiles are numbered in the order in which the upload completes them.
 struct JobPlan {
   int parts() const { return Parts(spec.voxel_type); }
-  int64_t stack_frames() const {
-    return signature.joins_frames() ? static_cast<int64_t>(spec.frames) : 1;
+  int64_t stack_frames() const { return run_frames; }
+  // A joint job's channels count as frames.
+  int64_t frames() const {
+    return spec.frame_mode == FrameMode::kJoint ? volumes : static_cast<int64_t>(spec.frames);
   }
-  int64_t stacks() const { return volumes / (stack_frames() * signature.input_channels); }
+  int64_t stacks_per_run() const { return volumes / (frames() * signature.input_channels); }
+  int64_t stacks() const { return (frames() + run_frames - 1) / run_frames * stacks_per_run(); }
+  int64_t FirstFrame(int64_t run) const {
+    return std::min(run * run_frames, frames() - run_frames);
+  }
+  // How many of a stack's first frames have their results from the run before.
+  int64_t BorrowedFrames(int64_t stack) const {
+    const int64_t run = stack / stacks_per_run();
+    return run * run_frames - FirstFrame(run);
+  }
   // Where a stack's frame and channel lie among the volumes of an array with `channels` a stack.
   int64_t VolumeIndex(int64_t stack, int64_t frame, int64_t channel, int64_t channels) const {
-    return (frame * stacks() + stack) * channels + channel;
+    const int64_t width = stacks_per_run();
+    return ((FirstFrame(stack / width) + frame) * width + stack % width) * channels + channel;
   }
   int64_t voxels() const { return volumes * extent.voxels(); }
   int64_t slices() const { return volumes * extent.z; }
@@ -106,7 +119,8 @@ struct JobPlan {
   // How many of an output's first slices depend on the first `tiles` tiles only.
   int64_t SlicesFinishedBy(int64_t tiles, const Output& output) const;
 
-  // With `channels` and `frames` at least 1, and `noise_model` set if the header settles it.
+  // With `channels` and `frames` at least 1, `noise_model` set if the header settles it, and a
+  // `frame_mode` that is separate or joint.
   JobSpec spec;
   Signature signature;
   Extent extent;
@@ -114,6 +128,7 @@ struct JobPlan {
   TilePlan grid;
   std::vector<Output> outputs;
   TileRule rule;
+  int64_t run_frames = 1;
 
   std::array<Region, kInputCount> inputs;
   // The mask that was sent or is found; empty if the job has none.

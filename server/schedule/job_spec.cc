@@ -19,6 +19,7 @@ std::vector<Control> ControlsOf(const JobSpec& spec) {
   if (spec.coils != 0) controls.push_back(Control::kCoils);
   if (spec.g_factor != MapMode::kNone) controls.push_back(Control::kGFactor);
   if (spec.sigma_scale != 1) controls.push_back(Control::kSigmaScale);
+  if (spec.frame_mode == FrameMode::kJoint) controls.push_back(Control::kJointFrames);
   return controls;
 }
 

@@ -17,12 +17,13 @@ enum class Priority { kLow, kNormal, kUrgent };
 enum class NoiseModel { kUnspecified, kGaussian, kRician };
 enum class MaskMode { kNone, kProvided, kAutomatic };
 enum class MapMode { kNone, kShared, kPerVolume };
+enum class FrameMode { kSeparate, kJoint, kJointIfSupported };
 
 enum class Input { kImage, kSigmaMap, kMask, kGFactor };
 inline constexpr int kInputCount = 4;
 
 // The settings whose use the server confirms.
-enum class Control { kVolumeSigmas, kCoils, kGFactor, kSigmaScale };
+enum class Control { kVolumeSigmas, kCoils, kGFactor, kSigmaScale, kJointFrames };
 
 struct OutputSpec {
   std::string name;
@@ -55,6 +56,7 @@ struct JobSpec {
   uint32_t coils = 0;
   MapMode g_factor = MapMode::kNone;
   double sigma_scale = 1;
+  FrameMode frame_mode = FrameMode::kSeparate;
 
   bool gives_sigma() const { return sigma || volume_sigmas || sigma_map != MapMode::kNone; }
 };

@@ -96,6 +96,9 @@ struct Signature {
   bool supports_coils = false;
   bool supports_g_factor = false;
   bool supports_sigma_scale = false;
+  // Whether a model of one channel and one frame also takes the tiles of a joint job, which have
+  // several frames. series_plan.h says how such a job is cut.
+  bool supports_joint_frames = false;
 };
 
 }  // namespace stillvox

@@ -15,7 +15,8 @@ Request = _wire.message_class("DenoiseRequest")
 Response = _wire.message_class("DenoiseResponse")
 Models = _wire.message_class("ListModelsResponse")
 SIGMA = 3.0
-CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4}
+JOINT, JOINT_IF_SUPPORTED = 1, 2
+CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4, "frame_mode": 5}
 
 
 def expected(image, gain=1.5):
@@ -45,6 +46,7 @@ class FakeServer:
     before: object = None
     tamper: object = None
     gain: float = 1.5
+    joins_frames: bool = False
     # In place of `expected`: a function of the image, indexed [x, y, z, channel, frame].
     compute: object = None
     jobs: list = field(default_factory=list)
@@ -102,6 +104,8 @@ class FakeServer:
         accepted = {"request_id": f"job{number}", "outputs": infos, "tiles": 2}
         is_set = {field.name for field, _ in header.ListFields()}
         controls = [number for name, number in CONTROLS.items() if name in is_set]
+        if header.frame_mode == JOINT_IF_SUPPORTED and not self.joins_frames:
+            controls.remove(CONTROLS["frame_mode"])
         yield Response(accepted={**accepted, "controls": controls})
 
         data, trailer = {number: bytearray() for number in (1, 2, 3, 4)}, None

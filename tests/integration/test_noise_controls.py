@@ -75,7 +75,7 @@ def test_a_larger_sigma_scale_removes_more(stillvox_denoise):
 
 def test_each_volume_may_have_its_own_sigma(stillvox_denoise):
     volumes = [magnitude_of(CLEAN, sigma) for sigma in (0.02, 0.1)]
-    result = stillvox_denoise(np.stack(volumes, -1), sigma="0.02,0.1")
+    result = stillvox_denoise(np.stack(volumes, -1), sigma="0.02,0.1", frames="separate")
     for index, sigma in enumerate((0.02, 0.1)):
         alone = stillvox_denoise(volumes[index], sigma=sigma)
         np.testing.assert_array_equal(result[..., index], alone)

@@ -227,6 +227,7 @@ class Client:
                 model.supports_coils,
                 model.supports_g_factor,
                 model.supports_sigma_scale,
+                model.supports_joint_frames,
             )
             for model in _wire.message_class("ListModelsResponse").FromString(reply).models
         ]

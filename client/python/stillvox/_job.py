@@ -27,7 +27,9 @@ _CHECKSUM_FIELDS = {
     _G_FACTOR: "g_factor_checksum",
 }
 # The header's fields that the server must confirm, each with its number in the protocol's Control.
-_CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4}
+_CONTROLS = {"volume_sigmas": 1, "coils": 2, "g_factor": 3, "sigma_scale": 4, "frame_mode": 5}
+_FRAME_MODES = {"separate": 0, "joint": 1}
+_JOINT_IF_SUPPORTED = 2
 _NOISE_MODELS = {"auto": 0, "gaussian": 1, "rician": 2}
 _PRIORITIES = {"low": 1, "normal": 2, "urgent": 3}
 
@@ -100,6 +102,11 @@ class Job:
         if options.get("sigma_scale") != 1:
             header["sigma_scale"] = options.get("sigma_scale")
 
+        if (frames := options.get("frames")) is not None:
+            header["frame_mode"] = _choose("frames", frames, _FRAME_MODES)
+        elif _arrays.is_nibabel(image) and array.ndim > 3:
+            header["frame_mode"] = _JOINT_IF_SUPPORTED
+
         # The image goes last, so that the server can start on its first slices.
         self.inputs: list[tuple[int, Array, np.dtype[Any]]] = []
         self._add_mask(options.get("mask"), header)
@@ -109,6 +116,8 @@ class Job:
         self.header: bytes = _Request(header=header).SerializeToString()
         self.outputs = outputs
         self.controls = [name for name in _CONTROLS if header.get(name) is not None]
+        if frames != "joint" and "frame_mode" in self.controls:
+            self.controls.remove("frame_mode")
 
     def _add_mask(self, mask: object, header: dict[str, Any]) -> None:
         if isinstance(mask, str):
@@ -196,6 +205,7 @@ class Attempt:
         self._closed = False
         self._downloads: list[_Download] = []
         self._summary: Any = None
+        self._joint = False
         self.request_id: str | None = None
         """Known once the job is accepted."""
         self.input_error: Exception | None = None
@@ -265,6 +275,7 @@ class Attempt:
                     "UNIMPLEMENTED",
                     f"this server is too old for {name} and would ignore it; upgrade the server",
                 )
+        self._joint = _CONTROLS["frame_mode"] in accepted.controls
         self._downloads = [_Download(info, self._job.layout) for info in accepted.outputs]
         self._progress.tiles = accepted.tiles
         self._progress.bytes_to_receive = sum(len(output.rest) for output in self._downloads)
@@ -290,4 +301,5 @@ class Attempt:
             request_id=self.request_id,
             seconds={stage: getattr(summary.times, f"{stage}_seconds") for stage in stages},
             attempts=self._progress.attempt,
+            frames="joint" if self._joint else "separate",
         )

@@ -85,6 +85,9 @@ class JobOptions(TypedDict, total=False):
     coils: int | None
     """The image is the root sum of squares of this many coils' images, from 1 to 128. Sigma is then
     that of each coil's real part."""
+    frames: Literal["joint", "separate"]
+    """Whether the volumes are one scan, which is denoised as a whole. By default those of a nibabel
+    image are, if the model supports it, and those of an array or tensor are not."""
     not_phase: bool
     """Denoises an image even if it looks like a phase."""
     noise: Literal["auto", "gaussian", "rician"]
@@ -133,6 +136,8 @@ class Result(Generic[ImageT]):
     seconds: Mapping[str, float]
     """The server's time to "receive", "queue", "compute" and "send", and its "total"."""
     attempts: int
+    frames: Literal["joint", "separate"] = "separate"
+    """Whether the volumes were denoised as one scan."""
 
 
 @dataclass(frozen=True)
@@ -150,3 +155,4 @@ class ModelInfo:
     supports_g_factor: bool = False
     supports_sigma_scale: bool = False
     """Of an estimated sigma; a given one can always be scaled."""
+    supports_joint_frames: bool = False

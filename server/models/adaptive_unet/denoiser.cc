@@ -2,6 +2,7 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "server/models/adaptive_unet/kernels/tile.h"
 #include "server/models/adaptive_unet/kind.h"
 #include "server/models/replica.h"
+#include "server/models/series/series.h"
 #include "server/models/tiles/quads.h"
 #include "server/models/tiles/tile_group.h"
 #include "server/models/unet/unet.h"
@@ -28,9 +30,9 @@ T* OrNull(std::span<T> array) {
   return array.empty() ? nullptr : array.data();
 }
 
-int CoilsOf(const TileTask& task) {
-  if (task.noise_model == NoiseModel::kUnspecified) return Tile::kUndecided;
-  return task.noise_model == NoiseModel::kGaussian ? Tile::kGaussian : std::max(task.coils(), 1);
+int CoilsOf(NoiseModel noise_model, int coils) {
+  if (noise_model == NoiseModel::kUnspecified) return Tile::kUndecided;
+  return noise_model == NoiseModel::kGaussian ? Tile::kGaussian : std::max(coils, 1);
 }
 
 Tile ForKernels(const TileTask& task) {
@@ -40,7 +42,7 @@ Tile ForKernels(const TileTask& task) {
           .sigma = task.given_sigma(),
           .g_factor = OrNull(task.g_factor),
           .sigma_scale = task.sigma_scale(),
-          .coils = CoilsOf(task),
+          .coils = CoilsOf(task.noise_model, task.coils()),
           .raw = task.job->spec.raw,
           .white_noise = task.job->spec.raw,
           .applied_sigma = OrNull(task.applied_sigma)};
@@ -62,7 +64,7 @@ struct Inputs {
 };
 
 // Each tile is normalised by its own intensities, so it needs nothing from the rest of its volume.
-class Denoiser : public Replica {
+class Denoiser : public Replica, private series::VolumeModel {
  public:
   Denoiser(Weights&& weights, const Kind& kind, const TileRule& tiling)
       : device_(weights.device()),
@@ -84,8 +86,22 @@ class Denoiser : public Replica {
   void Run(std::span<TileTask> tasks) const override;
 
  private:
+  enum class Goal { kDenoise, kReadNoise };
+  using TileOf = std::function<Tile(const TileTask&)>;
+
+  series::Reading Denoise(const series::Volumes& volumes) const override {
+    return RunVolumes(volumes, Goal::kDenoise);
+  }
+  series::Reading ReadNoise(const series::Volumes& volumes) const override {
+    return RunVolumes(volumes, Goal::kReadNoise);
+  }
+  series::Reading RunVolumes(const series::Volumes& volumes, Goal goal) const;
+  // Each task has one frame.
+  void RunTiles(std::span<TileTask> tasks, const TileOf& tile_of, Goal goal) const;
+
   // These three only queue their work.
-  void RunGroup(const TileGroup& group, TileSummary* summaries) const;
+  void RunGroup(const TileGroup& group, const TileOf& tile_of, Goal goal,
+                TileSummary* summaries) const;
   // Returns the cell network's answers.
   at::Tensor EstimateNoise(const Batch& batch, kernels::Executor executor) const;
   Inputs Prepare(const Batch& batch, kernels::Executor executor) const;
@@ -135,10 +151,11 @@ Inputs Denoiser::Prepare(const Batch& batch, kernels::Executor executor) const {
   return inputs;
 }
 
-void Denoiser::RunGroup(const TileGroup& group, TileSummary* summaries) const {
+void Denoiser::RunGroup(const TileGroup& group, const TileOf& tile_of, Goal goal,
+                        TileSummary* summaries) const {
   std::vector<Tile> tiles;
   tiles.reserve(group.tasks.size());
-  for (const TileTask* task : group.tasks) tiles.push_back(ForKernels(*task));
+  for (const TileTask* task : group.tasks) tiles.push_back(tile_of(*task));
   const TileExtent coarse = InUnits(group.padded, kernels::tile::kCell * cell_multiple_);
   Batch batch = {.extent = group.extent,
                  .padded = group.padded,
@@ -156,7 +173,7 @@ void Denoiser::RunGroup(const TileGroup& group, TileSummary* summaries) const {
 
   // A GPU's counts could not be read without waiting for it.
   const auto is_blank = [](const TileSummary& summary) { return summary.live_voxels == 0; };
-  if (group.is_masked_out ||
+  if (goal == Goal::kReadNoise || group.is_masked_out ||
       (!executor.cuda && std::all_of(summaries, summaries + tiles.size(), is_blank)))
     return;
   // With one channel, these are contiguous.
@@ -167,13 +184,13 @@ void Denoiser::RunGroup(const TileGroup& group, TileSummary* summaries) const {
       executor));
 }
 
-void Denoiser::Run(std::span<TileTask> tasks) const {
+void Denoiser::RunTiles(std::span<TileTask> tasks, const TileOf& tile_of, Goal goal) const {
   if (tasks.empty()) return;
   const at::Tensor summaries = NewBytes(tasks.size() * sizeof(TileSummary));
   const std::vector<TileGroup> groups = GroupTiles(tasks, tiling_, Batch::kMaxTiles);
   auto* next = static_cast<TileSummary*>(summaries.mutable_data_ptr());
   for (const TileGroup& group : groups) {
-    RunGroup(group, next);
+    RunGroup(group, tile_of, goal, next);
     next += group.tasks.size();
   }
 
@@ -187,6 +204,48 @@ void Denoiser::Run(std::span<TileTask> tasks) const {
       task->noise_model = summary->is_magnitude ? NoiseModel::kRician : NoiseModel::kGaussian;
       ++summary;
     }
+  }
+}
+
+series::Reading Denoiser::RunVolumes(const series::Volumes& volumes, Goal goal) const {
+  const at::IntArrayRef sizes = volumes.images.sizes();
+  const Extent extent{sizes[4], sizes[3], sizes[2]};
+  std::vector<TileTask> tasks(
+      sizes[0], {.extent = extent, .parts = static_cast<int>(sizes[1]), .bricks = volumes.bricks});
+  series::Reading reading{
+      at::empty({sizes[0], extent.z, extent.y, extent.x}, volumes.images.options())};
+  const auto tile_of = [&](const TileTask& task) {
+    const auto data = [&](const at::Tensor& array) {
+      return array.defined() ? array.data_ptr<float>() + (&task - tasks.data()) * array.stride(0)
+                             : nullptr;
+    };
+    return Tile{.image = data(volumes.images),
+                .mask = static_cast<const uint8_t*>(DataOf(volumes.mask)),
+                .sigma_map = data(volumes.sigma),
+                .g_factor = data(volumes.g_factor),
+                .sigma_scale = volumes.sigma_scale,
+                .coils = CoilsOf(volumes.noise_model, volumes.coils),
+                .raw = volumes.raw,
+                .white_noise = volumes.white_noise,
+                .applied_sigma = data(reading.sigma)};
+  };
+  RunTiles(tasks, tile_of, goal);
+  for (const TileTask& task : tasks) {
+    reading.volumes.push_back(
+        {task.mean_sigma, task.live_voxels, task.noise_model == NoiseModel::kRician});
+  }
+  return reading;
+}
+
+void Denoiser::Run(std::span<TileTask> tasks) const {
+  // A batch may mix the tiles of joint jobs with others.
+  while (!tasks.empty()) {
+    const auto joint =
+        std::ranges::find_if(tasks, [](const TileTask& task) { return task.frames > 1; });
+    RunTiles({tasks.begin(), joint}, ForKernels, Goal::kDenoise);
+    if (joint == tasks.end()) return;
+    series::Denoise(*this, device_, *joint);
+    tasks = {joint + 1, tasks.end()};
   }
 }
 

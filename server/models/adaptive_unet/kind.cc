@@ -33,6 +33,7 @@ Kind Kind::Read(const Field& root, ModelInfo& info) {
   info.signature.supports_coils = true;
   info.signature.supports_g_factor = true;
   info.signature.supports_sigma_scale = true;
+  info.signature.supports_joint_frames = true;
   return kind;
 }
 

@@ -17,10 +17,14 @@
 
 namespace stillvox::client {
 
-// kAuto is Gaussian for an image that is complex or has a negative voxel, and Rician otherwise.
+// kAuto is Gaussian for an image that is complex or signed, and Rician otherwise.
 enum class NoiseModel { kAuto, kGaussian, kRician };
 
 enum class Priority { kLow = 1, kNormal, kUrgent };
+
+// Whether an image's channels and frames are one scan, which is denoised as a whole.
+// kJointIfSupported is separate with a model or a server that cannot do that.
+enum class FrameMode { kSeparate, kJoint, kJointIfSupported };
 
 struct OutputRequest {
   // One of the model's outputs. A denoising model has "denoised", "residual", "sigma" and "mask".
@@ -80,6 +84,7 @@ struct Job {
   std::span<const float> g_factor;
   // Multiplies the given or estimated sigma: from 0.01 to 100.
   double sigma_scale = 1;
+  FrameMode frame_mode = FrameMode::kSeparate;
 };
 
 // The state of the current attempt. A retry starts again from zero.
@@ -128,6 +133,7 @@ struct Result {
 
   std::string address;  // The entry of Options::addresses that answered.
   int attempts = 1;
+  bool joint_frames = false;  // Whether the volumes were denoised as one scan.
 
   // The output of that name, or null.
   const Output* Find(std::string_view name) const;
@@ -144,6 +150,7 @@ struct ModelInfo {
   bool supports_coils = false;
   bool supports_g_factor = false;
   bool supports_sigma_scale = false;  // Of an estimated sigma; a given one can always be scaled.
+  bool supports_joint_frames = false;
 };
 
 }  // namespace stillvox::client
