@@ -6,6 +6,7 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <array>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
@@ -15,8 +16,9 @@
 namespace stillvox::client {
 
 // For a process under `ulimit -v` or `-d`, as batch schedulers set; otherwise it does nothing. Such
-// a limit counts reserved addresses, so this reserves few. gRPC aborts when it gets no memory or no
-// thread, which then becomes an error message and exit status 1. Call it before any thread exists.
+// a limit counts reserved addresses, so this reserves few. gRPC aborts or faults when it gets no
+// memory or no thread, which then becomes an error message and exit status 1. Call it before any
+// thread exists.
 inline void LiveWithinMemoryLimit() {
   rlimit addresses = {};
   rlimit data = {};
@@ -43,7 +45,14 @@ inline void LiveWithinMemoryLimit() {
     std::_Exit(EXIT_FAILURE);
   };
   std::set_terminate(kExit);
-  std::signal(SIGABRT, [](int) { kExit(); });
+  // The main thread's stack may be what could not grow.
+  static std::array<char, size_t{64} << 10> spare;
+  const stack_t stack = {.ss_sp = spare.data(), .ss_flags = 0, .ss_size = spare.size()};
+  sigaltstack(&stack, nullptr);
+  struct sigaction action = {};
+  action.sa_handler = [](int) { kExit(); };
+  action.sa_flags = SA_ONSTACK;
+  for (const int number : {SIGABRT, SIGSEGV}) sigaction(number, &action, nullptr);
 }
 
 }  // namespace stillvox::client
