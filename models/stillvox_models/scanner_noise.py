@@ -32,7 +32,7 @@ def simulated(client: Client, scans: Iterable[NoisyScan]) -> Iterator[Verdict]:
     )
     losses, misses, leads = [], [], []
     for scan in scans:
-        maps = client.run(scan.noisy, "sigma").maps
+        maps = client.run(scan.noisy, ["denoised", "sigma"]).maps
         blind = scan.gain(maps["denoised"])
         given = scan.gain(client.denoise(scan.noisy, sigma=scan.sigma))
         ratio = float(np.mean((maps["sigma"] / scan.sigma)[scan.judged]))

@@ -4,6 +4,8 @@ import nibabel
 import numpy as np
 import pytest
 
+import stillvox
+from stillvox_models import scanner_noise
 from stillvox_models.acquisitions import simulate
 from stillvox_models.repeats import read_listing, read_repeats
 
@@ -44,3 +46,12 @@ def test_a_gain_on_repeats_allows_for_the_noise_of_the_reference(listing):
 def test_repeats_that_the_file_does_not_have_are_refused(listing, frames):
     with pytest.raises(SystemExit, match="has 6 volumes"):
         read_repeats(listing.with_name("flat.nii"), frames)
+
+
+def test_a_served_model_is_judged_on_each_kind_of_noise(server, listing, monkeypatch):
+    monkeypatch.setattr(scanner_noise, "cached_gain", lambda _scan: 50)
+    client, flat = stillvox.Client(server.address), np.ones((16, 20, 20), np.float32)
+    lead, least = scanner_noise.real(client, [read_repeats(*read_listing(listing)[0])])
+    assert least.holds and not lead.holds and lead.figure == pytest.approx(least.figure - 50)
+    loss, miss, lead = scanner_noise.simulated(client, [next(simulate("flat", flat))])
+    assert abs(loss.figure) < 3 and miss.holds and not lead.holds
