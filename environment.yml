@@ -9,6 +9,7 @@ dependencies:
   - ccache=4.14
   - cli11=2.7.2
   - cmake=4.4.4
+  - dcmtk=3.7.0
   - gtest=1.17.0
   - gxx_linux-64=14.4.0
   - isa-l=2.32.1
@@ -16,6 +17,7 @@ dependencies:
   - libpng=1.6.59
   - ninja=1.13.2
   - nlohmann_json=3.12.0
+  - openjpeg=2.5.4
   - patchelf=0.17.2
   - pip=26.2.1
   - prometheus-cpp=1.3.0
