@@ -23,5 +23,7 @@ find_library(ISAL_LIBRARY isal REQUIRED)
 find_path(ISAL_INCLUDE_DIR isa-l/igzip_lib.h REQUIRED)
 find_package(PNG REQUIRED)
 find_package(pugixml CONFIG REQUIRED)
+find_package(DCMTK 3.7 CONFIG REQUIRED)
+find_package(OpenJPEG CONFIG REQUIRED)
 
 include(cmake/Torch.cmake)
