@@ -1,8 +1,33 @@
 #include "client/cli/connection.h"
 
+#include <algorithm>
+
 #include "client/library/errors.h"
 
 namespace stillvox::client {
+
+absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models, const Job& job) {
+  const auto standard = std::ranges::find_if(models, &ModelInfo::is_default);
+  const std::string& name =
+      job.model.empty() && standard != models.end() ? standard->name : job.model;
+  const ModelInfo* found = nullptr;
+  std::string known;
+  for (const ModelInfo& model : models) {
+    absl::StrAppend(&known, known.empty() ? "" : ", ", model.name, " version ", model.version);
+    if (model.name == name && (job.model_version == 0 || job.model_version == model.version)) {
+      found = &model;
+    }
+  }
+  if (found != nullptr && !found->outputs.empty()) return found;
+  if (name.empty()) {
+    return absl::NotFoundError(
+        absl::StrCat("the server has no default model now; give --model. It has ", known));
+  }
+  return absl::NotFoundError(
+      absl::StrCat("the server has no model '", name, "'",
+                   job.model_version == 0 ? "" : absl::StrCat(" of version ", job.model_version),
+                   "; it has ", known));
+}
 
 absl::Status Connection::Start() {
   std::vector<std::string> flags;

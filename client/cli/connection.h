@@ -25,6 +25,9 @@ struct Service {
   std::vector<ModelInfo> models;
 };
 
+// The one that the job names, or the default one.
+absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models, const Job& job);
+
 // The server that a command uses: the named one, or a private one.
 class Connection {
  public:

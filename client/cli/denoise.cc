@@ -1,12 +1,10 @@
 #include "client/cli/denoise.h"
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
 
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
-#include "client/cli/console.h"
+#include "client/cli/batch.h"
 #include "client/cli/outputs.h"
 #include "client/formats/image.h"
 #include "client/library/errors.h"
@@ -14,28 +12,33 @@
 namespace stillvox::client {
 namespace {
 
-absl::StatusOr<const ModelInfo*> FindModel(const std::vector<ModelInfo>& models, const Job& job) {
-  const auto standard = std::ranges::find_if(models, &ModelInfo::is_default);
-  const std::string& name =
-      job.model.empty() && standard != models.end() ? standard->name : job.model;
-  const ModelInfo* found = nullptr;
-  std::string known;
-  for (const ModelInfo& model : models) {
-    absl::StrAppend(&known, known.empty() ? "" : ", ", model.name, " version ", model.version);
-    if (model.name == name && (job.model_version == 0 || job.model_version == model.version)) {
-      found = &model;
-    }
+absl::Status RunTask(const DenoiseSettings& settings, const Task& task, size_t index,
+                     Batch& batch) {
+  const absl::Time start = absl::Now();
+  ABSL_ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(task, settings.inputs));
+  if (!inputs.warning.empty()) batch.console().Warn(inputs.warning);
+  ABSL_ASSIGN_OR_RETURN(const OutputEncodings encodings,
+                        ChooseEncodings(settings.type, task, inputs));
+  ABSL_ASSIGN_OR_RETURN(const ModelInfo* model, batch.Model());
+  if (!task.report.empty() && std::ranges::count(model->outputs, "sigma") == 0) {
+    return batch.GiveUp(Invalid("--report draws a noise map, and the model '", model->name,
+                                "' returns none; leave --report out"));
   }
-  if (found != nullptr && !found->outputs.empty()) return found;
-  if (name.empty()) {
-    return absl::NotFoundError(
-        absl::StrCat("the server has no default model now; give --model. It has ", known));
-  }
-  return absl::NotFoundError(
-      absl::StrCat("the server has no model '", name, "'",
-                   job.model_version == 0 ? "" : absl::StrCat(" of version ", job.model_version),
-                   "; it has ", known));
+
+  const Job job = MakeJob(settings, task, inputs, *model);
+  ABSL_ASSIGN_OR_RETURN(const Result result, batch.Denoise(job, index, task.input));
+
+  OutputFiles files;
+  ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
+                        WriteOutputs(task, inputs, encodings, job, result, files));
+  if (batch.interrupted()) return absl::CancelledError("");
+  ABSL_RETURN_IF_ERROR(files.Commit());
+  for (const std::string& warning : warnings) batch.console().Warn(warning);
+  batch.console().Say(Summarise(task, inputs, job, result, absl::Now() - start));
+  return absl::OkStatus();
 }
+
+}  // namespace
 
 Job MakeJob(const DenoiseSettings& settings, const Task& task, const Inputs& inputs,
             const ModelInfo& model) {
@@ -92,106 +95,6 @@ std::string Summarise(const Task& task, const Inputs& inputs, const Job& job, co
   return line;
 }
 
-class Batch {
- public:
-  Batch(const DenoiseSettings& settings, std::vector<absl::StatusOr<Task>> tasks,
-        Connection& connection, std::stop_token stop)
-      : settings_(settings),
-        tasks_(std::move(tasks)),
-        connection_(connection),
-        stop_(std::move(stop)),
-        console_(tasks_.size(), settings.quiet) {}
-
-  bool Run() {
-    {
-      // With several files under way, one is read or written while another is on the server.
-      std::vector<std::jthread> workers(std::min<size_t>(settings_.files_at_once, tasks_.size()));
-      for (std::jthread& worker : workers) worker = std::jthread([this] { Work(); });
-    }
-    if (succeeded_ == tasks_.size()) return true;
-    if (stop_.stop_requested()) console_.Complain(absl::CancelledError("interrupted"));
-    if (tasks_.size() > 1) {
-      console_.Complain(absl::AbortedError(absl::StrCat(
-          tasks_.size() - succeeded_, " of ", tasks_.size(), " files were not denoised")));
-    }
-    return false;
-  }
-
- private:
-  void Work() {
-    for (size_t i = next_++; i < tasks_.size() && !hopeless_ && !stop_.stop_requested();
-         i = next_++) {
-      const absl::Status status = tasks_[i].ok() ? TryTask(*tasks_[i], i) : tasks_[i].status();
-      console_.SetProgress(i, 1);
-      if (status.ok()) {
-        ++succeeded_;
-      } else if (!stop_.stop_requested() && !status.message().empty()) {
-        console_.Complain(status);
-      }
-    }
-  }
-
-  // An error that every file would meet ends the batch, and is told once.
-  absl::Status GiveUp(const absl::Status& status) {
-    return hopeless_.exchange(true) ? absl::AbortedError("") : status;
-  }
-
-  // One file that is too large for the memory must not end the others.
-  absl::Status TryTask(const Task& task, size_t index) {
-    try {
-      return RunTask(task, index);
-    } catch (const std::bad_alloc&) {
-      return absl::ResourceExhaustedError(task.input + ": out of memory");
-    }
-  }
-
-  absl::Status RunTask(const Task& task, size_t index) {
-    const absl::Time start = absl::Now();
-    ABSL_ASSIGN_OR_RETURN(const Inputs inputs, ReadInputs(task, settings_.inputs));
-    if (!inputs.warning.empty()) console_.Warn(inputs.warning);
-    ABSL_ASSIGN_OR_RETURN(const OutputEncodings encodings,
-                          ChooseEncodings(settings_.type, task, inputs));
-    const absl::StatusOr<Service>& service = connection_.Get();
-    if (!service.ok()) return GiveUp(service.status());
-    const absl::StatusOr<const ModelInfo*> model = FindModel(service->models, settings_.job);
-    if (!model.ok()) return GiveUp(model.status());
-
-    if (!task.report.empty() && std::ranges::count((*model)->outputs, "sigma") == 0) {
-      return GiveUp(Invalid("--report draws a noise map, and the model '", (*model)->name,
-                            "' returns none; leave --report out"));
-    }
-
-    const Job job = MakeJob(settings_, task, inputs, **model);
-    const absl::StatusOr<Result> result = service->client.Denoise(
-        job, {settings_.timeout, stop_,
-              [&](const Progress& progress) { console_.SetProgress(index, progress.Fraction()); }});
-    if (const absl::Status lost = connection_.CheckLost(result.status()); !lost.ok()) {
-      return GiveUp(lost);
-    }
-    if (!result.ok()) return About(task.input, result.status());
-
-    OutputFiles files;
-    ABSL_ASSIGN_OR_RETURN(const std::vector<std::string> warnings,
-                          WriteOutputs(task, inputs, encodings, job, *result, files));
-    if (stop_.stop_requested()) return absl::CancelledError("");
-    ABSL_RETURN_IF_ERROR(files.Commit());
-    for (const std::string& warning : warnings) console_.Warn(warning);
-    console_.Say(Summarise(task, inputs, job, *result, absl::Now() - start));
-    return absl::OkStatus();
-  }
-
-  const DenoiseSettings& settings_;
-  const std::vector<absl::StatusOr<Task>> tasks_;
-  Connection& connection_;
-  const std::stop_token stop_;
-  Console console_;
-  std::atomic<size_t> next_ = 0;
-  std::atomic<size_t> succeeded_ = 0;
-  std::atomic<bool> hopeless_ = false;
-};
-
-}  // namespace
-
 bool DenoiseFiles(const DenoiseSettings& settings, Connection& connection,
                   const std::stop_token& stop) {
   absl::StatusOr<std::vector<absl::StatusOr<Task>>> tasks = Plan(settings.files);
@@ -203,7 +106,17 @@ bool DenoiseFiles(const DenoiseSettings& settings, Connection& connection,
     PrintError(status);
     return false;
   }
-  return Batch(settings, *std::move(tasks), connection, stop).Run();
+  Batch batch(tasks->size(), settings, connection, stop);
+  const size_t failed = tasks->size() - batch.Run([&](size_t index) {
+    const absl::StatusOr<Task>& task = (*tasks)[index];
+    if (!task.ok()) return task.status();
+    return CatchOutOfMemory(task->input, [&] { return RunTask(settings, *task, index, batch); });
+  });
+  if (failed > 0 && tasks->size() > 1) {
+    batch.console().Complain(absl::AbortedError(
+        absl::StrCat(failed, " of ", tasks->size(), " files were not denoised")));
+  }
+  return failed == 0;
 }
 
 }  // namespace stillvox::client

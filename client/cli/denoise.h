@@ -25,6 +25,14 @@ struct DenoiseSettings {
   bool quiet = false;
 };
 
+// The job for a task, which refers to the arrays of `inputs`.
+Job MakeJob(const DenoiseSettings& settings, const Task& task, const Inputs& inputs,
+            const ModelInfo& model);
+
+// The line that is printed for a task that has succeeded.
+std::string Summarise(const Task& task, const Inputs& inputs, const Job& job, const Result& result,
+                      absl::Duration elapsed);
+
 // The `denoise` command. Prints its own results and errors, and says whether every file succeeded.
 bool DenoiseFiles(const DenoiseSettings& settings, Connection& connection,
                   const std::stop_token& stop);

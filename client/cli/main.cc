@@ -182,6 +182,8 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
       ->type_name("NAME=FILE")
       ->allow_extra_args(false);
   add_file("--report", files.report, "Draw input, result, residual and noise map as a PNG");
+  app.add_flag("--provenance", files.provenance,
+               "Record program, model, settings and noise level in each image's header");
   AddChoice(app, "--type", settings.type,
             {{"float32", Scalar::kFloat32},
              {"float64", Scalar::kFloat64},

@@ -31,7 +31,7 @@ void Replace(Output& output, std::vector<float> values) {
 
 // Writes the phase under its own file's header, and leaves the magnitude's maps in `result`.
 absl::Status SplitOffPhase(const Task& task, const PhaseInput& input, const Encoding& encoding,
-                           Result& result, OutputFiles& files) {
+                           std::string_view provenance, Result& result, OutputFiles& files) {
   Output& denoised = result.outputs[0];
   const auto voxels = denoised.As<std::complex<float>>();
   if (voxels.size() != input.pair.voxels().size()) {
@@ -41,7 +41,8 @@ absl::Status SplitOffPhase(const Task& task, const PhaseInput& input, const Enco
   const Reorientation back = input.reorientation.Inverse();
   const std::vector<float> phase = back.Apply(std::move(polar.phase), denoised.shape);
   ABSL_RETURN_IF_ERROR(WriteImage(task.phase_out.files, input.info,
-                                  View(phase, back.Apply(denoised.shape)), encoding, files));
+                                  View(phase, back.Apply(denoised.shape)), encoding, files,
+                                  provenance));
   for (Output& output : result.outputs) {
     if (output.name != "residual") continue;
     std::vector<float> residual(voxels.size());
@@ -122,15 +123,23 @@ absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, cons
   return OutputEncodings{{*type}, own_phase, true};
 }
 
+Provenance ProvenanceOf(const Inputs& inputs, const Job& job, const Result& result) {
+  Provenance provenance = Provenance::Of(job, result);
+  if (inputs.phase) provenance.phase_turn = inputs.phase->pair.range().ToString();
+  return provenance;
+}
+
 absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const Inputs& inputs,
                                                       const OutputEncodings& encodings,
                                                       const Job& job, Result result,
                                                       OutputFiles& files) {
+  const std::string provenance = task.provenance ? ProvenanceOf(inputs, job, result).ToJson() : "";
   std::vector<std::string> warnings;
   ABSL_RETURN_IF_ERROR(AddSidecars(task.outputs[0], inputs.image.info, files, warnings));
   if (inputs.phase) {
     ABSL_RETURN_IF_ERROR(AddSidecars(task.phase_out, inputs.phase->info, files, warnings));
-    ABSL_RETURN_IF_ERROR(SplitOffPhase(task, *inputs.phase, encodings.phase, result, files));
+    ABSL_RETURN_IF_ERROR(
+        SplitOffPhase(task, *inputs.phase, encodings.phase, provenance, result, files));
   }
   for (Output& output : result.outputs) {
     if (!result.joint_frames || output.name != "sigma") continue;
@@ -144,7 +153,7 @@ absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const In
     const bool main = map.name.empty();
     const Output& output = main ? result.outputs[0] : *result.Find(map.name);
     ABSL_RETURN_IF_ERROR(WriteImage(map.files, InfoFor(output, job, inputs.image.info), output,
-                                    main ? encoding : Encoding(), files));
+                                    main ? encoding : Encoding(), files, provenance));
   }
   if (task.report.empty()) return warnings;
   ABSL_ASSIGN_OR_RETURN(std::string png, DrawReport(inputs.image, result));

@@ -4,6 +4,7 @@
 
 #include "absl/status/status.h"
 #include "client/cli/inputs.h"
+#include "client/formats/provenance.h"
 #include "stillvox/job.h"
 
 namespace stillvox::client {
@@ -19,6 +20,8 @@ struct OutputEncodings {
 // `type` is that of --type; nothing means as the input is.
 absl::StatusOr<OutputEncodings> ChooseEncodings(std::optional<Scalar> type, const Task& task,
                                                 const Inputs& inputs);
+
+Provenance ProvenanceOf(const Inputs& inputs, const Job& job, const Result& result);
 
 // With a phase, OUT, the residual and the report are those of the magnitude. Returns warnings.
 absl::StatusOr<std::vector<std::string>> WriteOutputs(const Task& task, const Inputs& inputs,

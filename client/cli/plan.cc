@@ -73,6 +73,7 @@ class Planner {
       ABSL_RETURN_IF_ERROR(ClaimSidecars(task.phase_out, task.phase));
     }
     task.outputs = std::move(maps);
+    task.provenance = settings_.provenance;
     task.report = Expand(settings_.report, input);
     if (!task.report.empty()) {
       if (!absl::EndsWithIgnoreCase(task.report, ".png")) {

@@ -25,6 +25,7 @@ struct FileSettings {
   std::vector<std::string> maps;  // NAME=FILE.
   std::string report;
   bool force = false;
+  bool provenance = false;
 };
 
 struct MapFile {
@@ -44,6 +45,7 @@ struct Task {
   std::vector<MapFile> outputs;  // OUT first.
   MapFile phase_out;
   std::string report;
+  bool provenance = false;  // Whether the images' headers say what made them.
 };
 
 // One entry for each input: an error if that input alone is at fault.

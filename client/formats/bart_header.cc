@@ -49,10 +49,11 @@ absl::StatusOr<std::vector<uint64_t>> ParseBartHeader(std::string_view text) {
   return extents;
 }
 
-std::string FormatBartHeader(std::vector<uint64_t> extents) {
+std::string FormatBartHeader(std::vector<uint64_t> extents, std::string_view provenance) {
   extents.resize(kAxes, 1);
   return absl::StrCat("# Dimensions\n", absl::StrJoin(extents, " "), "\n# Creator\n",
-                      kBlankSignature, "\n");
+                      kBlankSignature, "\n",
+                      provenance.empty() ? "" : absl::StrCat("# Provenance\n", provenance, "\n"));
 }
 
 }  // namespace stillvox::client

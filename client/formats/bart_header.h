@@ -13,8 +13,8 @@ namespace stillvox::client {
 
 // The extents.
 absl::StatusOr<std::vector<uint64_t>> ParseBartHeader(std::string_view text);
-// With all of BART's axes, and a blank signature.
-std::string FormatBartHeader(std::vector<uint64_t> extents);
+// With all of BART's axes, a blank signature, and a section for `provenance` unless it is empty.
+std::string FormatBartHeader(std::vector<uint64_t> extents, std::string_view provenance);
 
 }  // namespace stillvox::client
 

@@ -55,9 +55,9 @@ absl::StatusOr<Image> ReadImage(const std::string& path,
 
 // Adds float32 or complex64 `voxels` to `out`, with the extents of `like`, and its header or, in
 // another format, its geometry. BART holds complex64 whatever `encoding` says, and NIfTI keeps its
-// header's byte order.
+// header's byte order. `provenance`, if given, is Provenance::ToJson()'s, and goes into the header.
 absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const ArrayView& voxels,
-                        Encoding encoding, OutputFiles& out);
+                        Encoding encoding, OutputFiles& out, std::string_view provenance = {});
 
 }  // namespace stillvox::client
 

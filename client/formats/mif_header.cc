@@ -288,6 +288,10 @@ void MifHeader::Reshape(std::vector<uint64_t> extents) {
   std::erase_if(other_lines_, IsScheme);
 }
 
+void MifHeader::AddLine(std::string_view key, std::string_view value) {
+  other_lines_.push_back(absl::StrCat(key, ": ", value));
+}
+
 std::string MifHeader::Serialise(const Encoding& encoding) const {
   std::vector<uint64_t> extents;
   std::vector<double> spacing;

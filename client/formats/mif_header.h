@@ -49,6 +49,8 @@ class MifHeader {
 
   // Takes these extents. If those after space are new, they are stored last, without the schemes.
   void Reshape(std::vector<uint64_t> extents);
+  // After any lines that the key already has.
+  void AddLine(std::string_view key, std::string_view value);
   // Everything that precedes such voxels. Its signature is blank.
   std::string Serialise(const Encoding& encoding) const;
 

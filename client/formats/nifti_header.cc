@@ -249,6 +249,15 @@ void NiftiHeader::ForgetMeaning() {
   for (const Field& field : {kCalMin, kCalMax, kIntentCode}) Set(field, 0);
 }
 
+void NiftiHeader::AddComment(std::string_view text) {
+  constexpr int32_t kCommentCode = 6;
+  std::string extension = absl::StrCat("sizecode", text);
+  extension.resize((extension.size() + 16) / 16 * 16);
+  Store(static_cast<int32_t>(extension.size()), &extension[0], big_endian_);
+  Store(kCommentCode, &extension[4], big_endian_);
+  extensions_ += extension;
+}
+
 absl::StatusOr<std::string> NiftiHeader::Serialise(const std::vector<uint64_t>& extents,
                                                    const Encoding& encoding, bool pair) const {
   if (extents.size() > 7 || (!version2() && std::ranges::max(extents) > INT16_MAX)) {

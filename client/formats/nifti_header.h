@@ -46,6 +46,8 @@ class NiftiHeader {
   void SetGeometry(const Affine& affine, double frame_spacing);
   // For a map in other units than the image's: drops the display range and the intent.
   void ForgetMeaning();
+  // As an extension, after those that it has.
+  void AddComment(std::string_view text);
   // Everything that precedes such voxels in a .nii file, or the whole of a .hdr file. Its
   // signature is blank.
   absl::StatusOr<std::string> Serialise(const std::vector<uint64_t>& extents,

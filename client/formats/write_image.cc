@@ -59,10 +59,11 @@ MifHeader MifHeaderFor(const ImageInfo& like) {
 }
 
 absl::Status AddMif(const ImageFiles& files, const ImageInfo& like, ArrayView voxels,
-                    Encoding encoding, OutputFiles& out) {
+                    Encoding encoding, std::string_view provenance, OutputFiles& out) {
   // MRtrix scales only integers.
   if (std::isinf(RangeOf(encoding.scalar).second)) encoding = {encoding.scalar, encoding.complex};
   MifHeader header = MifHeaderFor(like);
+  if (!provenance.empty()) header.AddLine("stillvox_provenance", provenance);
   header.Reshape(like.mif || like.nifti ? like.extents : FitToNifti(like.extents));
   ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> ordered,
                         Reorder(voxels, header.Strides(), Order::kFile));
@@ -73,15 +74,17 @@ absl::Status AddMif(const ImageFiles& files, const ImageInfo& like, ArrayView vo
 }  // namespace
 
 absl::Status WriteImage(const ImageFiles& files, const ImageInfo& like, const ArrayView& voxels,
-                        Encoding encoding, OutputFiles& out) {
+                        Encoding encoding, OutputFiles& out, std::string_view provenance) {
   if (files.format == Format::kBart) {
-    return AddSigned(files, FormatBartHeader(like.extents), Encode(voxels, {.complex = true}), out);
+    return AddSigned(files, FormatBartHeader(like.extents, provenance),
+                     Encode(voxels, {.complex = true}), out);
   }
   encoding.complex |= voxels.type == VoxelType::kComplex64;
-  if (files.format == Format::kMif) return AddMif(files, like, voxels, encoding, out);
+  if (files.format == Format::kMif) return AddMif(files, like, voxels, encoding, provenance, out);
   const std::vector<uint64_t> extents = like.nifti ? like.extents : FitToNifti(like.extents);
   NiftiHeader header = like.nifti ? *like.nifti : NiftiHeader::Blank(extents);
   if (like.mif) header.SetGeometry(like.mif->VoxelToWorld(), like.mif->FrameSpacing());
+  if (!provenance.empty()) header.AddComment(provenance);
   encoding.big_endian = header.big_endian();
   const bool pair = files.format == Format::kNiftiPair;
   absl::StatusOr<std::string> bytes = header.Serialise(extents, encoding, pair);
