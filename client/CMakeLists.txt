@@ -5,6 +5,7 @@ endfunction()
 
 add_subdirectory(library)
 add_subdirectory(formats)
+add_subdirectory(dicom)
 
 # The programs. common/ holds the headers that they share.
 add_subdirectory(cli)

@@ -19,6 +19,7 @@ set(installed stillvox stillvox-load stillvox-mrd stillvox-server
 add_custom_target(installable)
 add_dependencies(installable ${installed})
 install(DIRECTORY models/default models/default-v1 DESTINATION share/stillvox/models)
+install(FILES "${PROJECT_BINARY_DIR}/share/stillvox/dicom.dic" DESTINATION share/stillvox)
 
 find_program(PATCHELF patchelf REQUIRED)
 cmake_path(GET XXHASH_LIBRARY PARENT_PATH environment_libraries)

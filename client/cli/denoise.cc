@@ -5,6 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/time/clock.h"
 #include "client/cli/batch.h"
+#include "client/cli/dicom_folder.h"
 #include "client/cli/outputs.h"
 #include "client/formats/image.h"
 #include "client/library/errors.h"
@@ -97,6 +98,7 @@ std::string Summarise(const Task& task, const Inputs& inputs, const Job& job, co
 
 bool DenoiseFiles(const DenoiseSettings& settings, Connection& connection,
                   const std::stop_token& stop) {
+  if (NamesDicomFolder(settings.files)) return DenoiseDicomFolder(settings, connection, stop);
   absl::StatusOr<std::vector<absl::StatusOr<Task>>> tasks = Plan(settings.files);
   absl::Status status = tasks.status();
   if (status.ok() && std::ranges::any_of(*tasks, [](const auto& task) { return task.ok(); })) {

@@ -23,6 +23,8 @@ struct DenoiseSettings {
   absl::Duration timeout = absl::InfiniteDuration();
   int files_at_once = 3;
   bool quiet = false;
+  // Takes DICOM images that are marked as derived.
+  bool derived = false;
 };
 
 // The job for a task, which refers to the arrays of `inputs`.

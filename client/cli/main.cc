@@ -26,6 +26,7 @@ constexpr char kExamples[] = R"(Examples:
   stillvox denoise dwi.nii clean.nii --mask brain.nii --sigma 12.5 --noise rician
   stillvox denoise raw/*.nii.gz --out-dir clean --noise-map 'clean/{}_sigma.nii.gz'
   stillvox denoise mag.nii clean.nii --phase phase.nii --g-factor g.nii
+  stillvox denoise dicom_folder clean_folder
   stillvox denoise recon.cfl clean.cfl --strength 0.7
   stillvox models
   stillvox health --server gpu-host:50051
@@ -161,6 +162,7 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
   app.add_flag(
       "--ignore-geometry", settings.inputs.ignore_geometry,
       "Match masks, maps and phases to the image voxel by voxel, whatever their headers say");
+  app.add_flag("--derived", settings.derived, "Also denoise DICOM images marked as derived");
 
   app.option_defaults()->group("Phase");
   auto* phase = add_file("--phase", files.phase,
@@ -211,8 +213,8 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
 
 int Main(int argc, char** argv) {
   CLI::App app(
-      "Denoises MRI volumes: NIfTI (.nii, .nii.gz, .hdr/.img), MRtrix (.mif, .mif.gz) and "
-      "BART (.cfl).",
+      "Denoises MRI volumes: NIfTI (.nii, .nii.gz, .hdr/.img), MRtrix (.mif, .mif.gz), "
+      "BART (.cfl) and folders of DICOM.",
       "stillvox");
   app.set_version_flag("--version", "stillvox " + stillvox::Version());
   app.require_subcommand(0, 1);

@@ -60,7 +60,7 @@ absl::StatusOr<InputFile> InputFile::Open(const std::string& path,
     return absl::ErrnoToStatus(errno, "cannot open it");
   }
   if (S_ISDIR(about.st_mode)) {
-    return Invalid("it is a folder; if it holds DICOM, convert that with dcm2niix");
+    return Invalid("it is a folder; if it holds DICOM, give it as the only input");
   }
   if (S_ISREG(about.st_mode)) file.size_ = about.st_size;
   file.buffer_.resize(kBufferBytes);

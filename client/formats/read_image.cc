@@ -40,7 +40,7 @@ absl::StatusOr<ImageInfo> ReadHeader(const std::string& path, InputFile& file) {
   if ((text.size() >= 132 && text.compare(128, 4, "DICM") == 0) ||
       (!NiftiHeader::Recognises(text) &&
        (absl::EndsWithIgnoreCase(path, ".dcm") || absl::EndsWithIgnoreCase(path, ".ima")))) {
-    return Invalid("it is DICOM; convert it to NIfTI with dcm2niix");
+    return Invalid("it is DICOM; give its folder as the only input, or convert it with dcm2niix");
   }
   if (NiftiHeader::Recognises(text)) {
     ABSL_ASSIGN_OR_RETURN(info.nifti, NiftiHeader::Read(std::move(text), file));
