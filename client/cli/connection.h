@@ -34,6 +34,7 @@ class Connection {
   Connection(ConnectionSettings settings, std::stop_token stop)
       : settings_(std::move(settings)), stop_(std::move(stop)) {}
 
+  const ConnectionSettings& settings() const { return settings_; }
   // Call it on the main thread.
   absl::Status Start();
   // The first call waits for the server's answer. Thread-safe.

@@ -69,9 +69,15 @@ absl::Status AddPhase(const Task& task, const InputSettings& settings, Inputs& i
   }
   ABSL_ASSIGN_OR_RETURN(Companion phase,
                         ReadCompanion(task.phase, "phase", Volumes::kAll, inputs.image, settings));
-  const absl::StatusOr<FoundPhaseRange> found =
+  absl::StatusOr<FoundPhaseRange> found =
       settings.phase_range ? FoundPhaseRange{*settings.phase_range}
                            : FindPhaseRange(View(phase.values, image.shape), phase.info.encoding);
+  if (const std::optional<PhaseRange>& likely = settings.likely_phase_range) {
+    if (!found.ok() || (found->ambiguous && likely->Holds(Extremes::Of(phase.values)))) {
+      found = FoundPhaseRange{*likely};
+    }
+    found->ambiguous &= found->range.period != likely->period;
+  }
   if (!found.ok()) {
     return Invalid("the phase ", task.phase, ": ", found.status().message(),
                    "; give one turn with --phase-range LOW,HIGH, or --phase-range radians");

@@ -17,6 +17,8 @@ namespace stillvox::client {
 
 struct InputSettings {
   std::optional<PhaseRange> phase_range;
+  // From a sidecar or another echo. It settles only what the phase's own values leave open.
+  std::optional<PhaseRange> likely_phase_range;
   bool not_phase = false;
   bool ignore_geometry = false;
 };

@@ -6,6 +6,7 @@
 
 #include "absl/log/initialize.h"
 #include "absl/strings/numbers.h"
+#include "client/cli/bids/command.h"
 #include "client/cli/denoise.h"
 #include "client/cli/inquire.h"
 #include "client/common/connection_flags.h"
@@ -28,10 +29,11 @@ constexpr char kExamples[] = R"(Examples:
   stillvox denoise mag.nii clean.nii --phase phase.nii --g-factor g.nii
   stillvox denoise dicom_folder clean_folder
   stillvox denoise recon.cfl clean.cfl --strength 0.7
+  stillvox bids study study/derivatives/stillvox participant
   stillvox models
   stillvox health --server gpu-host:50051
 
-Without --server, `denoise` and `models` start a private server and stop it afterwards.)";
+Without --server, `denoise`, `bids` and `models` start a private server and stop it afterwards.)";
 
 // Passes the numbers for which `allowed` is true, and never NaN.
 CLI::Validator Number(bool (*allowed)(double), const std::string& rule) {
@@ -109,39 +111,21 @@ void AddServerFlags(CLI::App& app, ConnectionSettings& settings) {
   app.add_option("--models", settings.models, "Serve this folder's models")->type_name("DIR");
 }
 
-void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
-  FileSettings& files = settings.files;
-  Job& job = settings.job;
-  const auto add_file = [&](const char* flag, std::string& path, const char* help) {
-    const auto not_empty = [](const std::string& text) {
-      return text.empty() ? "it is empty" : "";
-    };
-    return app.add_option(flag, path, help)->type_name("FILE")->check(not_empty);
-  };
-  app.add_option("files", files.paths, "IN OUT, or the inputs if there is --out-dir")
-      ->required()
-      ->type_name("");
+std::string NotEmpty(const std::string& text) { return text.empty() ? "it is empty" : ""; }
 
+// The flags that `denoise` and `bids` share.
+void AddSharedFlags(CLI::App& app, DenoiseSettings& settings) {
+  Job& job = settings.job;
   app.option_defaults()->group("Denoising");
-  auto* sigma = AddSigma(app, job);
-  auto* sigma_map =
-      add_file("--sigma-map", files.sigma_map, "The same for each voxel")->excludes(sigma);
-  add_file(
-      "--g-factor", files.g_factor,
-      "How the noise varies in space: its level is this map times --sigma, or times an estimate")
-      ->excludes(sigma_map);
+  AddSigma(app, job);
   app.add_option("--sigma-scale", job.sigma_scale, "Multiply the given or estimated sigma by this")
       ->check(
           Number([](double value) { return value >= 0.01 && value <= 100; }, "from 0.01 to 100"))
       ->type_name("K");
-  auto* coils = app.add_option("--coils", job.coils,
-                               "The image is the root sum of squares of this many coils' images");
-  coils->check(Number([](double value) { return value >= 1 && value <= 128; }, "from 1 to 128"))
+  app.add_option("--coils", job.coils,
+                 "The image is the root sum of squares of this many coils' images")
+      ->check(Number([](double value) { return value >= 1 && value <= 128; }, "from 1 to 128"))
       ->type_name("N");
-  app.add_flag(
-         "--raw", job.raw,
-         "Apply the model as a plain denoiser of Gaussian noise; needs --sigma or --sigma-map")
-      ->excludes(coils);
   AddChoice(
       app, "--noise", job.noise_model,
       {{"auto", NoiseModel::kAuto},
@@ -152,8 +136,6 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
             {{"joint", FrameMode::kJoint}, {"separate", FrameMode::kSeparate}},
             "joint denoises a file's volumes as one scan, and separate each on its own. By default "
             "they are joint if the model can, except in a BART file");
-  add_file("--mask", files.mask,
-           "Denoise only where this is not zero; 'auto' finds the foreground");
   app.add_option("--strength", job.strength, "From 0 (the input) to 1 (the default)")
       ->check(Number([](double value) { return value >= 0 && value <= 1; }, "from 0 to 1"))
       ->type_name("0..1");
@@ -162,30 +144,13 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
   app.add_flag(
       "--ignore-geometry", settings.inputs.ignore_geometry,
       "Match masks, maps and phases to the image voxel by voxel, whatever their headers say");
-  app.add_flag("--derived", settings.derived, "Also denoise DICOM images marked as derived");
 
   app.option_defaults()->group("Phase");
-  auto* phase = add_file("--phase", files.phase,
-                         "IN's phase, in radians or a scanner's units: denoise both as one image");
-  phase->excludes(coils);
-  add_file("--phase-out", files.phase_out, "Write the phase here, not to OUT's name with _phase")
-      ->needs(phase);
-  AddPhaseRange(app, settings.inputs.phase_range)->needs(phase);
+  AddPhaseRange(app, settings.inputs.phase_range);
   app.add_flag("--not-phase", settings.inputs.not_phase,
-               "Denoise IN even if it looks like a phase");
+               "Denoise an image even if it looks like a phase");
 
-  app.option_defaults()->group("Output ({} in a FILE stands for the input's name)");
-  add_file("-o,--out-dir", files.out_dir, "Put each result here, under its input's name")
-      ->type_name("DIR");
-  add_file("--noise-map", files.noise_map,
-           "Write the sigma that was applied; one volume if frames are joint");
-  add_file("--residual", files.residual, "Write the input minus the result");
-  app.add_option("--map", files.maps, "Write any other output of the model")
-      ->type_name("NAME=FILE")
-      ->allow_extra_args(false);
-  add_file("--report", files.report, "Draw input, result, residual and noise map as a PNG");
-  app.add_flag("--provenance", files.provenance,
-               "Record program, model, settings and noise level in each image's header");
+  app.option_defaults()->group("Output");
   AddChoice(app, "--type", settings.type,
             {{"float32", Scalar::kFloat32},
              {"float64", Scalar::kFloat64},
@@ -196,8 +161,6 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
              {"same", std::nullopt}},
             "float32 (the default), float64, uint8, int16, uint16, int32, or same as the input; "
             "integers get a slope where they need one");
-  app.add_flag("-f,--force", files.force,
-               "Overwrite inputs, and files that stillvox did not write");
   app.add_flag("-q,--quiet", settings.quiet, "Print only errors");
 
   app.option_defaults()->group("Scheduling");
@@ -209,6 +172,83 @@ void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
       ->check(Positive())
       ->type_name("N")
       ->capture_default_str();
+}
+
+void AddDenoiseFlags(CLI::App& app, DenoiseSettings& settings) {
+  FileSettings& files = settings.files;
+  const auto add_file = [&](const char* flag, std::string& path, const char* help) {
+    return app.add_option(flag, path, help)->type_name("FILE")->check(NotEmpty);
+  };
+  app.add_option("files", files.paths, "IN OUT, or the inputs if there is --out-dir")
+      ->required()
+      ->type_name("");
+  AddSharedFlags(app, settings);
+
+  app.option_defaults()->group("Denoising");
+  auto* sigma_map =
+      add_file("--sigma-map", files.sigma_map, "A sigma for each voxel")->excludes("--sigma");
+  add_file(
+      "--g-factor", files.g_factor,
+      "How the noise varies in space: its level is this map times --sigma, or times an estimate")
+      ->excludes(sigma_map);
+  app.add_flag(
+         "--raw", settings.job.raw,
+         "Apply the model as a plain denoiser of Gaussian noise; needs --sigma or --sigma-map")
+      ->excludes("--coils");
+  add_file("--mask", files.mask,
+           "Denoise only where this is not zero; 'auto' finds the foreground");
+  app.add_flag("--derived", settings.derived, "Also denoise DICOM images marked as derived");
+
+  app.option_defaults()->group("Phase");
+  auto* phase = add_file("--phase", files.phase,
+                         "IN's phase, in radians or a scanner's units: denoise both as one image");
+  phase->excludes("--coils");
+  add_file("--phase-out", files.phase_out, "Write the phase here, not to OUT's name with _phase")
+      ->needs(phase);
+  app.get_option("--phase-range")->needs(phase);
+
+  app.option_defaults()->group("Output");
+  app.add_flag("--provenance", files.provenance,
+               "Record program, model, settings and noise level in each image's header");
+  app.add_flag("-f,--force", files.force,
+               "Overwrite inputs, and files that stillvox did not write");
+
+  app.option_defaults()->group("Files ({} in a FILE stands for the input's name)");
+  add_file("-o,--out-dir", files.out_dir, "Put each result here, under its input's name")
+      ->type_name("DIR");
+  add_file("--noise-map", files.noise_map,
+           "Write the sigma that was applied; one volume if frames are joint");
+  add_file("--residual", files.residual, "Write the input minus the result");
+  app.add_option("--map", files.maps, "Write any other output of the model")
+      ->type_name("NAME=FILE")
+      ->allow_extra_args(false);
+  add_file("--report", files.report, "Draw input, result, residual and noise map as a PNG");
+}
+
+void AddBidsFlags(CLI::App& app, bids::StudySettings& study, DenoiseSettings& settings) {
+  app.add_option("BIDS_FOLDER", study.in, "The dataset, which is only read")
+      ->required()
+      ->check(NotEmpty)
+      ->type_name("");
+  app.add_option("OUT_FOLDER", study.out, "The derivative, with report.html")
+      ->required()
+      ->check(NotEmpty)
+      ->type_name("");
+  app.add_option("LEVEL", "participant, the only level of analysis")
+      ->check(CLI::IsMember({"participant"}).description(""))
+      ->type_name("");
+  app.add_option("--participant-label,--participant_label", study.labels,
+                 "Only these participants, with or without sub-")
+      ->type_name("LABEL");
+  AddSharedFlags(app, settings);
+  app.option_defaults()->group("Denoising");
+  app.add_option("--mask", settings.files.mask, "Denoise only the foreground")
+      ->check(CLI::IsMember({"auto"}).description(""))
+      ->type_name("auto");
+  app.option_defaults()->group("Output");
+  app.add_flag("--provenance", "Changes nothing: every result records what made it");
+  app.add_flag("-f,--force", settings.files.force,
+               "Denoise again what is up to date, and overwrite results that were changed");
 }
 
 int Main(int argc, char** argv) {
@@ -229,6 +269,11 @@ int Main(int argc, char** argv) {
       "[OPTIONS]");
   AddDenoiseFlags(denoise, settings);
   AddServerFlags(denoise, server);
+  bids::StudySettings study;
+  CLI::App& bids = *app.add_subcommand("bids", "Denoise a BIDS dataset into a derivative");
+  bids.usage("Usage: stillvox bids BIDS_FOLDER OUT_FOLDER [participant] [OPTIONS]");
+  AddBidsFlags(bids, study, settings);
+  AddServerFlags(bids, server);
   CLI::App& models = *app.add_subcommand("models", "List a server's models");
   AddServerFlags(models, server);
   CLI::App& health = *app.add_subcommand("health", "Exit with 0 if every server named is ready");
@@ -256,6 +301,7 @@ int Main(int argc, char** argv) {
   const std::stop_token stop = StopOnSignal();
   Connection connection(server, stop);
   const bool succeeded = denoise  ? DenoiseFiles(settings, connection, stop)
+                         : bids   ? bids::DenoiseStudy(study, settings, connection, stop)
                          : models ? PrintModels(connection)
                                   : PrintHealth(server.options, {health_timeout, stop});
   if (succeeded) return EXIT_SUCCESS;

@@ -7,7 +7,6 @@
 #include "client/library/errors.h"
 
 namespace stillvox::client {
-namespace {
 
 namespace fs = std::filesystem;
 
@@ -22,8 +21,6 @@ absl::StatusOr<std::string> ReadText(const std::string& path) {
   }
   return text;
 }
-
-}  // namespace
 
 std::vector<Sidecar> FindSidecars(const std::string& input, const std::string& output) {
   std::vector<Sidecar> sidecars;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "client/formats/output_file.h"
 
 namespace stillvox::client {
@@ -14,6 +14,9 @@ struct Sidecar {
   std::string source;
   std::string copy;
 };
+
+// Up to 64 MiB. Errors name the file.
+absl::StatusOr<std::string> ReadText(const std::string& path);
 
 // Those that `input` has, and of which `output` has no exact copy yet.
 std::vector<Sidecar> FindSidecars(const std::string& input, const std::string& output);

@@ -150,6 +150,12 @@ absl::Status OutputFiles::Add(const std::string& path, const Contents& contents)
   return absl::OkStatus();
 }
 
+std::string OutputFiles::Locate(const std::string& path) const {
+  const auto file = std::ranges::find(pending_, path, &Pending::path);
+  if (file == pending_.end()) return path;
+  return file->nameless.valid() ? LinkTo(file->nameless) : file->temporary;
+}
+
 absl::Status OutputFiles::Commit() {
   // A link cannot replace a file, so it takes the temporary name first.
   for (const Pending& file : pending_) {

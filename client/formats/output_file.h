@@ -34,6 +34,8 @@ class OutputFiles {
 
   // Compresses the contents if the name ends in .gz.
   absl::Status Add(const std::string& path, const Contents& contents);
+  // Where a file that has been added can be read until Commit().
+  std::string Locate(const std::string& path) const;
   absl::Status Commit();
 
  private:
