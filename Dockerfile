@@ -30,8 +30,13 @@ RUN scripts/build installable
 RUN .env/bin/cmake --install build --prefix "$PWD/image" \
     && rm -r image/lib/stillvox/include
 
+# The gateway reads no DICOM, and a scanner may have to load its image.
+FROM build AS lean
+RUN rm image/lib/stillvox/libdcm* image/lib/stillvox/libof* image/lib/stillvox/libijg* \
+    image/lib/stillvox/libopenjp2*
+
 FROM base AS gateway
-COPY --from=build /src/image/lib/stillvox /opt/stillvox/lib/stillvox
+COPY --from=lean /src/image/lib/stillvox /opt/stillvox/lib/stillvox
 COPY --from=build /src/image/share/stillvox/licenses /opt/stillvox/share/stillvox/licenses
 COPY --from=build /src/image/bin/stillvox-mrd /opt/stillvox/bin/stillvox-mrd
 ENV PATH=/opt/stillvox/bin:/usr/bin:/bin

@@ -14,7 +14,7 @@ foreach(name client kernels)
   install(FILES $<TARGET_LINKER_FILE:stillvox_${name}_shared> DESTINATION lib)
 endforeach()
 
-set(installed stillvox stillvox-load stillvox-mrd stillvox-server
+set(installed stillvox stillvox-dicom stillvox-load stillvox-mrd stillvox-server
   stillvox_client_shared stillvox_kernels_shared stillvox_torch)
 add_custom_target(installable)
 add_dependencies(installable ${installed})

@@ -38,7 +38,7 @@ class Release:
         return found
 
     def pod_templates(self):
-        """Each by its component: server, gateway or load-test."""
+        """Each by its component: server, gateway, dicom or load-test."""
         found = [each["spec"]["template"] for each in self.all("Deployment") + self.all("Job")]
         return {each["metadata"]["labels"]["app.kubernetes.io/component"]: each for each in found}
 

@@ -19,9 +19,10 @@ options ndots:5
 def make_secrets(folder):
     """The Secrets that the files of ci/ name. Servers and clients have different authorities."""
     secrets = {"stillvox-tokens": {"tokens": "first\nsecond\n", "token": "second\n"}}
-    for name in ("stillvox-tls", "stillvox-client-tls"):
+    for name in ("stillvox-tls", "stillvox-client-tls", "stillvox-dicom-tls", "stillvox-pacs-tls"):
         make_certificate(folder, f"{name}-ca")
-        make_certificate(folder, name, f"{name}-ca", f"stillvox.{NAMESPACE}.svc")
+        host = "pacs.example" if "pacs" in name else f"stillvox.{NAMESPACE}.svc"
+        make_certificate(folder, name, f"{name}-ca", host)
         files = {"ca.crt": f"{name}-ca.crt", "tls.crt": f"{name}.crt", "tls.key": f"{name}.key"}
         secrets[name] = {key: (folder / file).read_text() for key, file in files.items()}
     return secrets
@@ -39,7 +40,8 @@ class Kubelet:
         (claim / "released/default").mkdir(parents=True)
         for file in (ROOT / "models/default").iterdir():
             (claim / "released/default" / file.name).write_bytes(file.read_bytes())
-        self._claims = {"stillvox-models": claim}
+        (folder / "spool").mkdir()
+        self._claims = {"stillvox-models": claim, "stillvox-dicom": folder / "spool"}
 
     def publish(self, release, addresses):
         """Gives the release's headless Service these endpoints."""
@@ -47,6 +49,9 @@ class Kubelet:
         assert headless["spec"]["clusterIP"] == "None"
         name = f"{headless['metadata']['name']}.{NAMESPACE}.svc.cluster.local"
         self._names.addresses[name] = addresses
+
+    def name(self, host, address):
+        self._names.addresses[host] = [address]
 
     def container(self, pod):
         (spec,) = pod["containers"]

@@ -27,6 +27,12 @@ from deploy.programs import run
         ("autoscaling.minReplicas=9", "is above autoscaling.maxReplicas (8)"),
         ("gateway.maxConnections=5", "is above gateway.resources.limits.memory"),
         ("networkPolicy.enabled=false,gateway.service.type=NodePort", "nothing would enforce"),
+        ("--set-json=dicom.callers=[]", "dicom.callers is empty"),
+        ("dicom.callers={MR1}", "/dicom/callers/0"),
+        ("dicom.forward.host=", "results have nowhere to go"),
+        ("dicom.forward.tls.secretName=", "patient data would travel unencrypted"),
+        ("dicom.tls.secretName=,dicom.allowPlaintext=true", "needs dicom.tls.secretName"),
+        ("dicom.seriesMemory=9Gi", "is above dicom.resources.limits.memory"),
         ("extraEnv[0].name=N,extraEnv[0].value=1", "/extraEnv/0/value"),
         ("device=tpu", "/device"),
         ("memory.budget=8GB", "/memory/budget"),
@@ -72,6 +78,25 @@ def test_the_grace_period_outlasts_the_drain():
         assert pod["terminationGracePeriodSeconds"] == needed
 
 
+def test_only_the_dicom_nodes_callers_reach_it_and_only_it_has_its_keys():
+    release = Release("everything")
+    ranges = ["198.51.100.7/32", "192.0.2.0/24"]
+    service = release.get("Service", "stillvox-dicom")["spec"]
+    assert service["loadBalancerSourceRanges"] == ranges
+    assert [port["name"] for port in service["ports"]] == ["dicom"]
+    policy = release.get("NetworkPolicy", "stillvox-dicom")["spec"]
+    assert [peer["ipBlock"]["cidr"] for peer in policy["ingress"][0]["from"]] == ranges
+    pacs = {"ports": [{"port": 2762}], "to": [{"ipBlock": {"cidr": "192.0.2.9/32"}}]}
+    assert pacs in policy["egress"]
+    assert "--allow-plaintext" not in release.pod("dicom")["containers"][0]["args"]
+    holders = [name for name, pod in release.pod_templates().items() if "pacs-tls" in str(pod)]
+    assert holders == ["dicom"]
+
+
+def test_values_kept_from_a_release_without_the_dicom_node_still_render():
+    assert "dicom" not in Release("gpu", "dicom=null").pod_templates()
+
+
 def test_only_gpu_mode_asks_for_gpus():
     (gpu,) = Release("everything").pod("server")["containers"]
     assert gpu["resources"]["limits"]["nvidia.com/gpu"] == 2
@@ -80,7 +105,8 @@ def test_only_gpu_mode_asks_for_gpus():
 
 
 @pytest.mark.parametrize(
-    ("component", "key"), [("server", ""), ("gateway", "gateway."), ("load-test", "loadTest.")]
+    ("component", "key"),
+    [("server", ""), ("gateway", "gateway."), ("dicom", "dicom."), ("load-test", "loadTest.")],
 )
 def test_extra_variables_are_added_or_replace_the_charts(component, key):
     def variables(given):
@@ -107,7 +133,8 @@ def test_each_selector_finds_its_pods():
         return [name for name, each in templates.items() if matches(selector, each)]
 
     def owner(each):
-        return "gateway" if each["metadata"]["name"].endswith("-gateway") else "server"
+        name = each["metadata"]["name"]
+        return next((part for part in ("gateway", "dicom") if part in name), "server")
 
     def ports(component):
         (container,) = templates[component]["spec"]["containers"]
@@ -125,15 +152,18 @@ def test_each_selector_finds_its_pods():
         assert opened == set(ports(owner(policy)).values())
 
     peers = release.get("NetworkPolicy", "stillvox-server")["spec"]["ingress"][0]["from"]
-    callers = [selected(peer["podSelector"]["matchLabels"]) for peer in peers[:2]]
-    assert callers == [["gateway"], ["load-test"]]
-    (peer,) = release.get("NetworkPolicy", "stillvox-gateway")["spec"]["egress"][0]["to"]
-    assert selected(peer["podSelector"]["matchLabels"]) == ["server"]
+    callers = [selected(peer["podSelector"]["matchLabels"]) for peer in peers[:3]]
+    assert callers == [["gateway"], ["load-test"], ["dicom"]]
+    for name in ("stillvox-gateway", "stillvox-dicom"):
+        (peer,) = release.get("NetworkPolicy", name)["spec"]["egress"][0]["to"]
+        assert selected(peer["podSelector"]["matchLabels"]) == ["server"]
 
-    monitor = release.get("ServiceMonitor")["spec"]
-    selector = monitor["selector"]["matchLabels"]
-    (scraped,) = [each for each in release.all("Service") if matches(selector, each)]
-    assert monitor["endpoints"][0]["port"] in [port["name"] for port in scraped["spec"]["ports"]]
+    for monitor in release.all("ServiceMonitor"):
+        selector = monitor["spec"]["selector"]["matchLabels"]
+        (scraped,) = [each for each in release.all("Service") if matches(selector, each)]
+        assert owner(scraped) == owner(monitor)
+        names = [port["name"] for port in scraped["spec"]["ports"]]
+        assert monitor["spec"]["endpoints"][0]["port"] in names
     target = release.get("ScaledObject")["spec"]["scaleTargetRef"]["name"]
     assert "replicas" not in release.get("Deployment", target)["spec"]
 

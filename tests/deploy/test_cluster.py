@@ -7,6 +7,7 @@ from deploy.chart import CHART, VARIANTS, Release, value_flags
 from deploy.cluster import run_cluster
 
 KINDS = "deployment,service,configmap,pdb,networkpolicy,servicemonitor,prometheusrule,scaledobject"
+CLAIM = "PersistentVolumeClaim"
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +21,10 @@ def cluster(tmp_path_factory):
     [
         *((variant, "") for variant in VARIANTS),
         ("everything", "device=cpu"),
-        ("everything", "service.type=NodePort,gateway.service.type=NodePort"),
+        (
+            "everything",
+            "service.type=NodePort,gateway.service.type=NodePort,dicom.service.type=NodePort",
+        ),
         ("gpu", "tls.publicAuthority=true,tls.serverName=stillvox.example"),
         ("gpu", "auth.secretName=,tls.clientSecretName=clients"),
         ("gpu", "disruptionBudget.maxUnavailable=25%,models.claimName=models"),
@@ -67,7 +71,7 @@ def test_install_upgrade_and_rollback(cluster):
 
     def assert_installed(variant):
         release = Release(variant)
-        wanted = [each for each in release.objects if each["kind"] != "Job"]
+        wanted = [each for each in release.objects if each["kind"] not in ("Job", CLAIM)]
         assert identities(cluster.get(KINDS)["items"]) == identities(wanted)
         spec = cluster.get("deployment", "stillvox")["spec"]
         (container,) = spec["template"]["spec"]["containers"]
@@ -83,3 +87,6 @@ def test_install_upgrade_and_rollback(cluster):
     assert assert_installed("gpu") == first
     cluster.helm("uninstall", "stillvox")
     assert cluster.get(KINDS)["items"] == []
+    (spool,) = cluster.get(CLAIM)["items"]
+    assert spool["metadata"]["name"] == "stillvox-dicom"
+    assert "deletionTimestamp" not in spool["metadata"]

@@ -43,7 +43,7 @@ def test_the_installed_program_denoises_a_file(installation, tmp_path):
         installation / "bin/stillvox", "denoise", "in.nii.gz", "out.nii.gz", cwd=tmp_path, bare=True
     )
     assert load(tmp_path / "out.nii.gz").std() < image.std() / 2
-    for program in ("stillvox", "stillvox-mrd", "stillvox-load"):
+    for program in ("stillvox", "stillvox-dicom", "stillvox-mrd", "stillvox-load"):
         assert libraries_outside(installation, installation / "bin" / program) == []
     foreign = libraries_outside(installation, installation / "bin/stillvox-server")
     assert [place for place in foreign if "site-packages" not in place] == []

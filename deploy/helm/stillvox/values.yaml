@@ -57,14 +57,14 @@ tls:
   secretName: ""
   # true: the Secret has no ca.crt, and the system's authorities verify the certificate.
   publicAuthority: false
-  # A name in the certificate, for the probes, gateway and load test. NAME.NAMESPACE.svc if empty.
+  # A name in the certificate, for the probes and the chart's clients. NAME.NAMESPACE.svc if empty.
   serverName: ""
   # A Secret with the same three keys. The server then demands client certificates from its ca.crt,
-  # and the probes, gateway and load test present its tls.crt.
+  # and the probes and the chart's clients present its tls.crt.
   clientSecretName: ""
   allowPlaintext: false
 auth:
-  # A Secret with `tokens`, one a line, and `token`, the one that the gateway and load test send.
+  # A Secret with `tokens`, one a line, and `token`, the one that the chart's clients send.
   secretName: ""
   allowUnauthenticated: false
 
@@ -78,7 +78,7 @@ disruptionBudget:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may send jobs, besides the gateway and load test.
+  # NetworkPolicy peers that may send jobs, besides the gateway, the DICOM node and the load test.
   clients:
     - podSelector: {}
   # Peers that may read /metrics.
@@ -142,6 +142,58 @@ gateway:
   maxConnections: 4
   connectionMemory: 2Gi
   drainSeconds: 300
+  resources:
+    requests:
+      cpu: 1
+    limits:
+      memory: 9Gi
+  nodeSelector: {}
+  tolerations: []
+
+# stillvox-dicom, for scanners and archives that send DICOM. It runs from the server's image.
+dicom:
+  enabled: false
+  # Required: who may connect, each as AE@ADDRESS/BITS. The title * is any.
+  callers: []
+  service:
+    type: ClusterIP
+    annotations: {}
+  tls:
+    # A Secret with tls.crt and tls.key, for the callers' connections.
+    secretName: ""
+    # true: callers must show a certificate from that Secret's ca.crt.
+    clientCertificates: false
+  # The title under which results are sent.
+  aeTitle: STILLVOX
+  # Required: where they go.
+  forward:
+    aeTitle: ""
+    host: ""
+    port: 104
+    # NetworkPolicy peers that the host may be. If empty, the node can reach that port anywhere.
+    peers: []
+    tls:
+      # A Secret whose ca.crt verifies the destination.
+      secretName: ""
+      # true: the node shows that Secret's tls.crt.
+      clientCertificate: false
+  # true: either DICOM link may do without TLS.
+  allowPlaintext: false
+  # Rules such as "SeriesDescription=*t1*".
+  take: []
+  skip: []
+  # Other flags of stillvox-dicom, such as {quiet-time: 30, strength: 0.8}.
+  flags: {}
+  extraEnv: []
+  # It holds patient data: choose a class that encrypts.
+  spool:
+    size: 32Gi
+    storageClassName: ""
+  # For the process that reads and writes a series. The limit must leave 1Gi beside it.
+  seriesMemory: 8Gi
+  drainSeconds: 30
+  # With monitoring: an alert fires when a series has waited this long.
+  stuckSeconds: 1800
   resources:
     requests:
       cpu: 1

@@ -30,4 +30,22 @@ gateway:
   parameters: {strength: 0.8, sendwarnings: false}
   nodeSelector: {example.org/pool: edge}
   tolerations: [{key: edge, operator: Exists}]
+dicom:
+  enabled: true
+  callers: ["MR1@198.51.100.7/32", "*@192.0.2.0/24"]
+  service: {type: LoadBalancer, annotations: {example.org/internal: "true"}}
+  tls: {secretName: stillvox-dicom-tls, clientCertificates: true}
+  forward:
+    aeTitle: PACS
+    host: pacs.example
+    port: 2762
+    peers: [{ipBlock: {cidr: 192.0.2.9/32}}]
+    tls: {secretName: stillvox-pacs-tls, clientCertificate: true}
+  take: ["Modality=MR"]
+  skip: ["SeriesDescription=*scout*"]
+  flags: {quiet-time: 30, strength: 0.8}
+  extraEnv: [{name: TZ, value: UTC}]
+  spool: {size: 100Gi, storageClassName: encrypted}
+  nodeSelector: {example.org/pool: edge}
+  tolerations: [{key: edge, operator: Exists}]
 loadTest: {jobs: ["256", "128,priority=urgent,rate=1"]}

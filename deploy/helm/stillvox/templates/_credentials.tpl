@@ -38,6 +38,30 @@ gets the server's key and the list of tokens.
           name: {{ quote . }}
           items: [{key: {{ $key }}, path: {{ $key }}}]
       {{- end }}
+      {{- if eq (last .) "dicom" }}
+      {{- $listen := (first .).Values.dicom.tls }}
+      {{- $forward := (first .).Values.dicom.forward.tls }}
+      {{- with $listen.secretName }}
+      - secret:
+          name: {{ quote . }}
+          items:
+            - {key: tls.crt, path: listen.crt}
+            - {key: tls.key, path: listen.key}
+            {{- if $listen.clientCertificates }}
+            - {key: ca.crt, path: listen-ca.crt}
+            {{- end }}
+      {{- end }}
+      {{- with $forward.secretName }}
+      - secret:
+          name: {{ quote . }}
+          items:
+            - {key: ca.crt, path: forward-ca.crt}
+            {{- if $forward.clientCertificate }}
+            - {key: tls.crt, path: forward.crt}
+            - {key: tls.key, path: forward.key}
+            {{- end }}
+      {{- end }}
+      {{- end }}
 {{- end }}
 
 {{/* How a client in a pod, a probe included, speaks TLS. */}}
@@ -54,7 +78,7 @@ gets the server's key and the list of tokens.
 {{- end }}
 {{- end }}
 
-{{/* How the gateway and the load test reach the replicas. */}}
+{{/* How the gateway, the DICOM node and the load test reach the replicas. */}}
 {{- define "stillvox.clientEnv" -}}
 - {name: STILLVOX_SERVER, value: {{ include "stillvox.address" . | quote }}}
 {{- include "stillvox.tlsEnv" . }}

@@ -29,3 +29,10 @@ app.kubernetes.io/managed-by: {{ (first .).Release.Service }}
 {{- define "stillvox.serverName" -}}
 {{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "stillvox.name" .) .Release.Namespace) }}
 {{- end }}
+
+{{/* The address ranges of the DICOM node's callers, as a JSON list. */}}
+{{- define "stillvox.callerRanges" -}}
+{{- $ranges := list -}}
+{{- range .Values.dicom.callers }}{{ $ranges = append $ranges (splitList "@" . | last) }}{{ end -}}
+{{- uniq $ranges | toJson -}}
+{{- end }}

@@ -15,7 +15,9 @@
 {{- $faults = append $faults (printf "memory.budget (%v) plus memory.reserve (%v) is above resources.limits.memory (%v), so a full server would be killed; lower the budget or raise the limit" $v.memory.budget $v.memory.reserve $v.resources.limits.memory) }}
 {{- end }}
 
-{{- range $name, $resources := dict "resources" $v.resources "gateway.resources" $v.gateway.resources "loadTest.resources" $v.loadTest.resources }}
+{{- $containers := dict "resources" $v.resources "gateway.resources" $v.gateway.resources "loadTest.resources" $v.loadTest.resources }}
+{{- with $v.dicom }}{{ $_ := set $containers "dicom.resources" .resources }}{{ end }}
+{{- range $name, $resources := $containers }}
 {{- $request := $resources.requests.memory | default 0 }}
 {{- if gt (include "stillvox.bytes" $request | int64) (include "stillvox.bytes" $resources.limits.memory | int64) }}
 {{- $faults = append $faults (printf "%s.requests.memory (%v) is above its limit (%v)" $name $request $resources.limits.memory) }}
@@ -70,6 +72,29 @@
 {{- $each := include "stillvox.bytes" .connectionMemory }}
 {{- if gt (add (mul .maxConnections $each) (include "stillvox.bytes" "512Mi")) (include "stillvox.bytes" .resources.limits.memory | int64) }}
 {{- $faults = append $faults (printf "gateway.maxConnections (%v) times gateway.connectionMemory (%v), plus 512Mi, is above gateway.resources.limits.memory (%v)" .maxConnections .connectionMemory .resources.limits.memory) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- if ($v.dicom).enabled }}
+{{- with $v.dicom }}
+{{- if not .callers }}
+{{- $faults = append $faults "dicom.callers is empty; list who may connect, each as AE@ADDRESS/BITS" }}
+{{- end }}
+{{- if not (and .forward.aeTitle .forward.host) }}
+{{- $faults = append $faults "results have nowhere to go; set dicom.forward.aeTitle, host and port" }}
+{{- end }}
+{{- if not (or .allowPlaintext (and .tls.secretName .forward.tls.secretName)) }}
+{{- $faults = append $faults "patient data would travel unencrypted; set dicom.tls.secretName and dicom.forward.tls.secretName, or accept that with dicom.allowPlaintext" }}
+{{- end }}
+{{- if and .tls.clientCertificates (not .tls.secretName) }}
+{{- $faults = append $faults "dicom.tls.clientCertificates needs dicom.tls.secretName" }}
+{{- end }}
+{{- if and .forward.tls.clientCertificate (not .forward.tls.secretName) }}
+{{- $faults = append $faults "dicom.forward.tls.clientCertificate needs dicom.forward.tls.secretName" }}
+{{- end }}
+{{- if gt (add (include "stillvox.bytes" .seriesMemory) (include "stillvox.bytes" "1Gi")) (include "stillvox.bytes" .resources.limits.memory | int64) }}
+{{- $faults = append $faults (printf "dicom.seriesMemory (%v) plus 1Gi is above dicom.resources.limits.memory (%v)" .seriesMemory .resources.limits.memory) }}
 {{- end }}
 {{- end }}
 {{- end }}
