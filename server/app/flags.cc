@@ -153,6 +153,8 @@ void AddFlags(CLI::App& app, Settings& s) {
   add("--min-transfer-rate", Size(s.stall.min_bytes_per_second), "Bytes a second [32KiB]");
   add("--drain-timeout", Duration(s.drain_timeout),
       "How long admitted jobs may take after SIGTERM [2m]");
+  add("--exit-with-parent", Count(s.parent, 1 << 22),
+      "Exit at once when the process with this id, which started the server, has ended [never]");
 
   group = "Security";
   add("--tls-cert", Text(s.tls_cert, "FILE"), "The server's certificate chain, as PEM");

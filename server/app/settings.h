@@ -38,6 +38,7 @@ struct Settings {
   int64_t max_calls = 1024;
   StallRule stall;
   Seconds drain_timeout{120};
+  int parent = 0;
 
   std::string tls_cert;
   std::string tls_key;

@@ -25,7 +25,8 @@ def test_every_public_name_loads(module):
 
 def test_without_the_wheel_only_first_use_fails(root, tmp_path):
     code = """
-import sys, stillvox.ops, stillvox.nn
+import sys, stillvox
+stillvox.ops, stillvox.nn
 print("torch" in sys.modules)
 stillvox.nn.SparseConv3d
 """
@@ -42,7 +43,7 @@ def test_the_wheel_works_away_from_the_checkout(root, tmp_path):
     (wheel,) = tmp_path.glob("stillvox_kernels-*-py3-none-linux_x86_64.whl")
     shutil.unpack_archive(wheel, tmp_path / "site", "zip")
     code = """
-import torch, stillvox.ops
+import torch, stillvox
 v = torch.arange(3.0).reshape(1, 1, 1, 1, 3, 1).expand(-1, -1, -1, -1, -1, 8)
 print(stillvox.ops.neighborhood_attention3d(0 * v, v, v, 3, edge="cut")[..., 0].flatten().tolist())
 """
