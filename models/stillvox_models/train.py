@@ -1,7 +1,7 @@
-"""Trains a model on a folder of NIfTI scans: python -m stillvox_models.train SCANS OUT."""
+"""Trains a model on a folder of clean NIfTI scans, and says whether that has made it better."""
 
 import argparse
-import json
+import math
 import random
 import signal
 import threading
@@ -9,24 +9,15 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
 
 from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
-from stillvox_models.denoiser import Denoiser
-from stillvox_models.model_folder import StoredModel, read_manifest
-from stillvox_models.training.anatomy import Anatomy
+from stillvox_models.training import held_out
+from stillvox_models.training.anatomy import Anatomy, read_notes
 from stillvox_models.training.objectives import objective_of
 from stillvox_models.training.patches import Bank
+from stillvox_models.training.start import Start, begin, find_model, holds_model, resume
 from stillvox_models.training.step import FULL_RATE, STEPS_A_ROUND, Layout, Stepper
-from stillvox_models.training.warm_start import take_weights
-
-DEFAULT_MANIFEST = Path(__file__).resolve().parents[1] / "default" / "manifest.json"
-
-_ARCHITECTURES: dict[str, type[StoredModel]] = {
-    "adaptive_unet": AdaptiveDenoiser,
-    "residual_unet": Denoiser,
-}
+from stillvox_models.volumes import read_folder
 
 # Each layout's share of the steps. Group statistics depend on a tile's size, so the networks also
 # meet slabs, and thin tiles along each axis.
@@ -44,31 +35,8 @@ LAYOUTS = {
 _WARM_UP_STEPS = 50
 _ROUNDS_A_CUBE = 3
 _SAVE_SECONDS = 20
-
-
-def _progress(folder: Path) -> tuple[int, float] | None:
-    """The steps and seconds that the folder's model has had, if there is one."""
-    if not (weights := folder / "weights.safetensors").exists():
-        return None
-    with safe_open(weights, "pt") as file:
-        notes = file.metadata() or {}
-    return int(notes.get("steps", 0)), float(notes.get("seconds", 0))
-
-
-def _make_model(arguments: argparse.Namespace, resumes: bool) -> StoredModel:
-    manifest = (
-        read_manifest(arguments.out) if resumes else json.loads(arguments.manifest.read_text())
-    )
-    if (name := manifest.get("architecture")) not in _ARCHITECTURES:
-        raise SystemExit(
-            f"error: {name!r} cannot be trained; only {' and '.join(_ARCHITECTURES)} can"
-        )
-    if resumes:
-        return _ARCHITECTURES[name].load(arguments.out)
-    model = _ARCHITECTURES[name](manifest)
-    if arguments.start:
-        take_weights(model, load_file(arguments.start / "weights.safetensors"))
-    return model
+# The full rate would undo what trained weights know.
+_TUNING_RATE = 3e-4
 
 
 def _choose(layouts: dict[Layout, float]) -> Layout:
@@ -96,13 +64,26 @@ def _train_estimator(
     stepper.loss_sums.zero_()
 
 
+def _start(arguments: argparse.Namespace) -> Start:
+    if not holds_model(arguments.out):
+        torch.manual_seed(0)
+        return begin(arguments.out, arguments.manifest, arguments.source)
+    start = resume(arguments.out, as_new_version=arguments.more_seconds is not None)
+    if arguments.more_seconds is None and start.seconds >= arguments.seconds:
+        raise SystemExit(
+            f"error: {arguments.out} has already had {start.seconds:.0f} s of training, and "
+            f"--seconds {arguments.seconds:g} counts those; give --more-seconds to train it further"
+        )
+    return start
+
+
 def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    progress = _progress(arguments.out)
-    step, seconds = progress or (0, 0.0)
-    random.seed(step)
-    torch.manual_seed(step)
-    objective = objective_of(_make_model(arguments, progress is not None).to(device))
+    is_trained = arguments.source or (arguments.more_seconds and holds_model(arguments.out))
+    start = _start(arguments)
+    random.seed(start.steps)
+    torch.manual_seed(start.steps)
+    objective = objective_of(start.model.to(device))
     layouts, side = LAYOUTS, 128
     if arguments.patch:
         cube, side = (arguments.patch,) * 3, 2 * arguments.patch
@@ -115,29 +96,51 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
         layouts = {layout: share for layout, share in layouts.items() if not layout.is_complex}
     if arguments.clean and not isinstance(objective.model, AdaptiveDenoiser):
         raise SystemExit("error: --clean needs a model of the architecture adaptive_unet")
-    anatomy = Anatomy(arguments.scans, side, device)
+    scans, held = held_out.split(read_folder(arguments.scans), arguments.hold_out)
+    judge = held_out.Judge(held, start.model)
+    anatomy = Anatomy(scans, side, device, read_notes(arguments.scans))
     bank = Bank(anatomy, 192 if device.type == "cuda" else 16)
-    stepper = Stepper(objective, bank, arguments.rate)
+    rate = arguments.rate or (_TUNING_RATE if is_trained else FULL_RATE)
+    keeps_estimator = is_trained and not arguments.estimator_seconds
+    stepper = Stepper(objective, bank, rate, rate if keeps_estimator else FULL_RATE)
+
+    print(f"Training on {device} from step {start.steps}, with {len(scans)} scans", flush=True)
+    _run(stepper, layouts, start, arguments, stop)
+    saved = type(start.model).load(arguments.out).to(device)
+    name, version = saved.manifest["name"], saved.manifest["version"]
+    print(f"{arguments.out} holds version {version} of the model {name}.")
+    print(judge.report(saved, arguments.out / "held_out.png"))
+
+
+def _run(
+    stepper: Stepper,
+    layouts: dict[Layout, float],
+    start: Start,
+    arguments: argparse.Namespace,
+    stop: threading.Event,
+) -> None:
+    bank, step, seconds = stepper.bank, start.steps, start.seconds
+    span = arguments.more_seconds or arguments.seconds
+    end = seconds + span if arguments.more_seconds else span
 
     def scheduled() -> float:
-        return float(min(max(1 - seconds / arguments.seconds, 0) / 0.8, 1))
+        return float(min(max(end - seconds, 0) / span / 0.8, 1))
 
-    print(f"Training on {device} from step {step}, with {len(anatomy.scans)} scans", flush=True)
     _train_estimator(stepper, layouts, arguments.estimator_seconds, scheduled(), stop)
     if arguments.clean and isinstance(stepper.averaged, AdaptiveDenoiser):
-        anatomy.add_cleaned_copies(stepper.averaged)
+        bank.anatomy.add_cleaned_copies(stepper.averaged)
         bank.refill()
-    first_step, start = step, time.monotonic() - seconds
+    origin = time.monotonic() - seconds
     saved_step, saved_seconds = step, seconds
-    while seconds < arguments.seconds:
+    while seconds < end:
         # Adam's and Muon's averages are not saved, so a resumed run warms up again.
-        warm_up = min((step - first_step + STEPS_A_ROUND) / _WARM_UP_STEPS, 1)
+        warm_up = min((step - start.steps + STEPS_A_ROUND) / _WARM_UP_STEPS, 1)
         stepper.round(_choose(layouts), warm_up * scheduled())
         if step // STEPS_A_ROUND % _ROUNDS_A_CUBE == 0:
             bank.renew()
 
-        step, seconds = step + STEPS_A_ROUND, time.monotonic() - start
-        if stop.is_set() or seconds >= min(saved_seconds + _SAVE_SECONDS, arguments.seconds):
+        step, seconds = step + STEPS_A_ROUND, time.monotonic() - origin
+        if stop.is_set() or seconds >= min(saved_seconds + _SAVE_SECONDS, end):
             unet, estimator = stepper.loss_sums * STEPS_A_ROUND / (step - saved_step)
             print(f"step {step}, {seconds:.0f} s: loss {unet:.3f}, estimator {estimator:.3f}")
             if not (unet + estimator).isfinite():
@@ -149,19 +152,35 @@ def train(arguments: argparse.Namespace, stop: threading.Event) -> None:
                 return
 
 
+def _positive(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number")
+    return float(text)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scans", type=Path, help="a folder of clean magnitude scans")
+    parser.add_argument("scans", type=Path, help="a folder of clean scans")
     parser.add_argument("out", type=Path, help="the model folder; training resumes if it exists")
-    parser.add_argument("--seconds", type=float, default=300, help="training time, in all runs")
-    parser.add_argument("--manifest", type=Path, default=DEFAULT_MANIFEST, help="for a new model")
+    times = parser.add_mutually_exclusive_group()
+    times.add_argument("--seconds", type=_positive, default=300, help="training time, in all runs")
+    times.add_argument(
+        "--more-seconds", type=_positive, help="training time of this run, which is a new version"
+    )
+    parser.add_argument("--manifest", type=Path, help="a new model's name and architecture")
     parser.add_argument(
-        "--from", type=Path, dest="start", help="a model whose weights a new one starts with"
+        "--from",
+        type=find_model,
+        dest="source",
+        help="default, or a model folder: a new model starts with its weights",
+    )
+    parser.add_argument(
+        "--hold-out", type=float, default=0.2, help="the share of the scans that judges the result"
     )
     parser.add_argument(
         "--estimator-seconds", type=float, default=0, help="first train the estimator alone"
     )
-    parser.add_argument("--rate", type=float, default=FULL_RATE, help="the UNet's learning rate")
+    parser.add_argument("--rate", type=_positive, help="the UNet's learning rate")
     parser.add_argument(
         "--clean", action="store_true", help="also train on scans that the model has denoised"
     )
@@ -169,6 +188,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.patch is not None and (arguments.patch < 4 or arguments.patch % 4):
         parser.error(f"--patch is {arguments.patch}; it must be a positive multiple of 4")
+    if not 0 <= arguments.hold_out <= 0.5:
+        parser.error(f"--hold-out is {arguments.hold_out}; it must be from 0 to 0.5")
     stop = threading.Event()
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())

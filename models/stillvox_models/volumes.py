@@ -1,5 +1,6 @@
 """Reads the scans that training and scoring use, and the score itself."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import nibabel
@@ -19,10 +20,13 @@ def find_scans(folder: Path) -> list[Path]:
 
 
 def read_series(path: Path) -> Volume:
-    """The file's 3D volumes, as (volume, z, y, x)."""
+    """The file's 3D volumes, as (volume, z, y, x). Of complex ones, the magnitude."""
     image = nibabel.load(path)
     assert isinstance(image, nibabel.Nifti1Image)
-    values = np.atleast_3d(image.get_fdata(dtype=np.float32)).T
+    if image.get_data_dtype().kind == "c":
+        values = np.atleast_3d(np.abs(np.asarray(image.dataobj))).T
+    else:
+        values = np.atleast_3d(image.get_fdata(dtype=np.float32)).T
     return np.ascontiguousarray(values.reshape(-1, *values.shape[-3:]), dtype=np.float32)
 
 
@@ -39,6 +43,13 @@ def read_scan(path: Path) -> Volume:
     if bright <= 0:
         raise SystemExit(f"error: {path} has too few positive voxels to be a magnitude scan")
     return values / np.float32(bright)
+
+
+def read_folder(folder: Path) -> dict[str, Volume]:
+    """Each scan, by its file's name."""
+    paths = find_scans(folder)
+    with ThreadPoolExecutor(8) as pool:
+        return dict(zip((path.name for path in paths), pool.map(read_scan, paths), strict=True))
 
 
 def add_noise(clean: Volume, sigma: float, rician: bool = False) -> Volume:

@@ -17,7 +17,7 @@ from stillvox_models import narrow_convolution
 from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.layers import Convolution, half_precision
-from stillvox_models.training.anatomy import Anatomy, Scan
+from stillvox_models.training.anatomy import Anatomy, Scan, read_notes
 from stillvox_models.training.examples import Batch, draw_batch
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.losses import denoising_loss
@@ -26,6 +26,7 @@ from stillvox_models.training.optimizers import Adam, Muon
 from stillvox_models.training.patches import Bank
 from stillvox_models.training.step import STEPS_A_ROUND, Layout, Stepper
 from stillvox_models.training.warm_start import take_weights
+from stillvox_models.volumes import read_folder
 
 
 def write_scan(folder, shape=(20, 22, 24)):
@@ -33,11 +34,15 @@ def write_scan(folder, shape=(20, 22, 24)):
     nibabel.Nifti1Image(values.astype(np.float32), np.eye(4)).to_filename(folder / "scan.nii")
 
 
+def make_anatomy(folder, side=8, device="cpu"):
+    return Anatomy(read_folder(folder), side, torch.device(device), read_notes(folder))
+
+
 def make_bank(folder, side, device):
     write_scan(folder)
     random.seed(0)
     torch.manual_seed(0)
-    return Bank(Anatomy(folder, side, torch.device(device)), 8)
+    return Bank(make_anatomy(folder, side, device), 8)
 
 
 def make_flat_bank(folder, side, device):
@@ -89,9 +94,9 @@ def test_only_a_noisy_scan_gets_a_cleaned_copy_and_the_two_share_its_weight():
 
 def test_a_folder_s_notes_give_a_scan_its_noise_and_weight(tmp_path):
     write_scan(tmp_path)
-    plain = Anatomy(tmp_path, 8, torch.device("cpu")).scans[0]
+    plain = make_anatomy(tmp_path).scans[0]
     (tmp_path / "training.json").write_text('{"scan.nii": {"noise": 0.003, "weight": 2}}')
-    noted = Anatomy(tmp_path, 8, torch.device("cpu")).scans[0]
+    noted = make_anatomy(tmp_path).scans[0]
     assert (noted.own_noise, noted.weight) == (0.003, 2 * plain.weight)
 
 
@@ -108,7 +113,7 @@ def test_sampling_at_a_step_of_one_keeps_a_scan_s_own_values(tmp_path, kernel):
 def test_a_scan_of_any_shape_gives_finite_cubes(tmp_path, shape):
     write_scan(tmp_path, shape)
     random.seed(0)
-    anatomy = Anatomy(tmp_path, 8, torch.device("cpu"))
+    anatomy = make_anatomy(tmp_path)
     for _ in range(100):
         cube, own_noise, _ = anatomy.draw()
         assert cube.shape == (8, 8, 8) and cube.isfinite().all() and 0 <= own_noise < 1
@@ -284,7 +289,8 @@ def test_training_writes_a_model_and_resumes(tmp_path):
     assert 0 < (after.unet.stem.weight - before.unet.stem.weight).abs().max() < 0.01
 
     before.save(out, {"steps": "7", "seconds": "5"})
-    assert train(5)[0] == 7
+    with pytest.raises(subprocess.CalledProcessError):
+        train(5)
 
 
 def test_an_interrupted_run_saves_what_it_has_learnt(tmp_path):

@@ -3,7 +3,6 @@
 import json
 import math
 import random
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -17,13 +16,20 @@ from stillvox_models.layers import box_mean
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.phantoms import Painter
 from stillvox_models.training.qa_phantoms import draw_qa_phantom
-from stillvox_models.volumes import FOREGROUND, find_scans, read_scan
+from stillvox_models.volumes import FOREGROUND, Volume
 
 _LEAST_NOISE = 6e-4
 # A quieter scan is not cleaned, and about this share of a cleaned one's noise is left.
 _NOISY, _LEFT = 0.002, 0.25
-# In a folder of scans: for any file's name, the keyword arguments of `Scan.of`.
-NOTES = "training.json"
+
+# For any file's name, the keyword arguments of `Scan.of`.
+Notes = dict[str, dict[str, float]]
+
+
+def read_notes(folder: Path) -> Notes:
+    path = folder / "training.json"
+    notes: Notes = json.loads(path.read_bytes()) if path.exists() else {}
+    return notes
 
 
 def _haar_sigma(voxels: Tensor, lag: int) -> float:
@@ -165,18 +171,17 @@ def _sampler(length: int, side: int, step: float, kernel: str, device: torch.dev
 
 
 class Anatomy:
-    """Draws cubes of one side from a folder of scans, and makes some up."""
+    """Draws cubes of one side from scans, and makes some up."""
 
-    def __init__(self, folder: Path, side: int, device: torch.device) -> None:
+    def __init__(
+        self, scans: dict[str, Volume], side: int, device: torch.device, notes: Notes
+    ) -> None:
         self.side, self.device = side, device
         self.painter = Painter(side, device)
-        notes = json.loads((folder / NOTES).read_text()) if (folder / NOTES).exists() else {}
-        paths = find_scans(folder)
-        with ThreadPoolExecutor(8) as pool:
-            self.scans = [
-                Scan.of(torch.from_numpy(volume).to(device), **notes.get(path.name, {}))
-                for path, volume in zip(paths, pool.map(read_scan, paths), strict=True)
-            ]
+        self.scans = [
+            Scan.of(torch.from_numpy(volume).to(device), **notes.get(name, {}))
+            for name, volume in scans.items()
+        ]
 
     def add_cleaned_copies(self, cleaner: AdaptiveDenoiser) -> None:
         self.scans = [copy for scan in self.scans for copy in scan.with_cleaned_copy(cleaner)]

@@ -17,7 +17,7 @@ STEPS_A_ROUND = 4
 _AVERAGED_ROUNDS = 100
 # Lifts a voxel's gradient into the range of float16. The optimisers are blind to it.
 _LOSS_SCALE = 2.0**12
-# The highest learning rate of a new network, and of any estimator.
+# The highest learning rate of a new network.
 FULL_RATE = 2e-3
 
 
@@ -66,14 +66,20 @@ class Stepper:
     kind is recorded as a CUDA graph, and later ones cost one launch.
     """
 
-    def __init__(self, objective: Objective, bank: Bank, rate: float = FULL_RATE) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        bank: Bank,
+        rate: float = FULL_RATE,
+        estimator_rate: float = FULL_RATE,
+    ) -> None:
         self.objective, self.model, self.bank = objective, objective.model, bank
         self.averaged = copy.deepcopy(self.model)
         # Over the rounds: the UNet's mean loss, and the estimator's.
         self.loss_sums = torch.zeros(2, device=bank.device)
         self._rounds = torch.zeros((), device=bank.device)
         self._unet = _Learner(objective.unet, rate, bank.device)
-        self._estimator = _Learner(objective.estimator, FULL_RATE, bank.device)
+        self._estimator = _Learner(objective.estimator, estimator_rate, bank.device)
         self._graphs: dict[tuple[Layout, bool], torch.cuda.CUDAGraph] = {}
 
     def round(self, layout: Layout, share: float, estimator_only: bool = False) -> None:
