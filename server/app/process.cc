@@ -145,7 +145,8 @@ absl::Status Serve(Server& server, const Settings& settings, Signals& signals, L
     }
     // PR_SET_PDEATHSIG would end the server with the thread that started it.
     if (settings.parent != 0 && getppid() != settings.parent) {
-      Exit(absl::AbortedError("the process of --exit-with-parent is not, or no longer, the parent"));
+      Exit(
+          absl::AbortedError("the process of --exit-with-parent is not, or no longer, the parent"));
     }
     ABSL_RETURN_IF_ERROR(server.Tick());
     ABSL_RETURN_IF_ERROR(loader.status());
