@@ -45,11 +45,9 @@ absl::Status List(const fs::path& folder, Listing& listing) {
 }
 
 // Empty for a file of no series.
-std::string SeriesKey(const Instance& instance) {
-  if (!instance.series_uid.empty()) return instance.series_uid;
-  if (instance.slices.empty()) return "";
-  return absl::StrCat(instance.study_uid, "/", instance.series_number.value_or(0), "/",
-                      fs::path(instance.path).parent_path().string());
+std::string SeriesUid(const Instance& instance) {
+  if (!instance.series_uid.empty() || instance.slices.empty()) return instance.series_uid;
+  return absl::StrCat("/", fs::path(instance.path).parent_path().string());
 }
 
 // A UID alone does not tell: some anonymisers give one to all files, and others a new one to each
@@ -97,19 +95,28 @@ absl::StatusOr<Catalogue> ReadCatalogue(const std::string& folder, const std::st
   Listing listing;
   ABSL_RETURN_IF_ERROR(List(folder, listing));
   std::ranges::sort(listing.files);
+  // Parsing takes most of the time. This much spares a second parse of some 500 files, in 100 MB.
+  std::atomic<int64_t> room = 400'000;
   std::vector<Instance> instances(listing.files.size());
   ABSL_RETURN_IF_ERROR(ParallelFor(instances.size(), stop, [&](size_t i) {
-    instances[i] = ReadInstance(listing.files[i]);
+    instances[i] = ReadInstance(listing.files[i], &room);
     return absl::OkStatus();
   }));
 
   Catalogue catalogue{.strays = std::move(listing.unreadable)};
-  std::map<std::string, std::vector<Instance>> groups;
+  // Some anonymisers give several series one UID.
+  std::map<std::tuple<std::string, std::string, int>, std::vector<Instance>> groups;
   for (Instance& instance : instances) {
-    const std::string key = SeriesKey(instance);
-    (key.empty() ? catalogue.strays : groups[key]).push_back(std::move(instance));
+    const std::string uid = SeriesUid(instance);
+    (uid.empty() ? catalogue.strays
+                 : groups[{uid, instance.study_uid, instance.series_number.value_or(0)}])
+        .push_back(std::move(instance));
   }
-  for (auto& [key, members] : groups) {
+  std::set<std::string> keys;
+  for (auto& [names, members] : groups) {
+    const auto& [uid, study, number] = names;
+    const std::string key =
+        keys.insert(uid).second ? uid : absl::StrCat(uid, "/", study, "/", number);
     std::ranges::stable_sort(members, {}, [](const Instance& instance) {
       return std::pair(!instance.damage.ok(), instance.number);
     });

@@ -14,16 +14,20 @@
 namespace stillvox::client::dicom {
 namespace {
 
-// Calls `visit(pixel, index in the array)` for each pixel of the stack's member `i`.
-void ForEachPixel(const Stack& stack, size_t i, const Layout& layout, PixelStore& pixels,
-                  auto visit) {
+// Calls `visit(pixels, index in the array, step in the array)` for each row of the stack's member
+// `i`. A step of 1 is a constant, so that the loop over a row is vectorised.
+void ForEachRow(const Stack& stack, size_t i, const Layout& layout, PixelStore& pixels,
+                auto visit) {
   const auto [instance, slice] = stack.members[i];
-  const int width = slice->plane.width;
-  const int64_t step = layout.steps[0];
+  const std::span<uint16_t> image = std::span(pixels.at(instance)).subspan(slice->first_pixel);
   for (int64_t y = 0; y < slice->plane.height; ++y) {
-    uint16_t* row = pixels.at(instance).data() + slice->first_pixel + y * instance->format.columns;
+    const std::span<uint16_t> row = image.subspan(y * instance->format.columns, slice->plane.width);
     const int64_t start = layout.Start(i) + y * layout.steps[1];
-    for (int x = 0; x < width; ++x) visit(row[x], start + x * step);
+    if (layout.steps[0] == 1) {
+      visit(row, start, std::integral_constant<int64_t, 1>());
+    } else {
+      visit(row, start, layout.steps[0]);
+    }
   }
 }
 
@@ -37,11 +41,14 @@ absl::StatusOr<std::vector<Voxel>> Gather(const Stack& stack, const Layout& layo
     const PixelFormat format = stack.members[i].instance->format;
     const double slope = stack.members[i].slice->slope;
     const double intercept = stack.members[i].slice->intercept;
-    ForEachPixel(stack, i, layout, pixels, [=, out = voxels.data()](uint16_t pixel, int64_t at) {
-      if constexpr (std::is_same_v<Voxel, float>) {
-        out[at] = static_cast<float>(format.Value(pixel) * slope + intercept);
-      } else {
-        out[at] = pixel;
+    ForEachRow(stack, i, layout, pixels, [&](std::span<uint16_t> row, int64_t start, auto step) {
+      Voxel* out = voxels.data() + start;
+      for (int64_t x = 0; x < std::ssize(row); ++x) {
+        if constexpr (std::is_same_v<Voxel, float>) {
+          out[x * step] = static_cast<float>(format.Value(row[x]) * slope + intercept);
+        } else {
+          out[x * step] = row[x];
+        }
       }
     });
     return absl::OkStatus();
@@ -56,22 +63,29 @@ absl::StatusOr<uint64_t> Scatter(std::span<const float> voxels, const Stack& sta
   std::atomic<uint64_t> total = 0;
   ABSL_RETURN_IF_ERROR(ParallelFor(stack.members.size(), stop, [&](size_t i) {
     const auto [instance, slice] = stack.members[i];
-    const PixelFormat format = instance->format;
+    const PixelFormat& format = instance->format;
     const bool fixed = format.mapped || slice->type.component == Component::kPhase;
     const int bits = fixed ? format.bits_stored : format.bits_allocated;
     const int lowest = format.Lowest(bits);
-    const double span = format.Highest(bits) - lowest;
+    const auto span = static_cast<float>(format.Highest(bits) - lowest);
     // Counted from the lowest value and a half, so that truncation rounds.
     const double scale = 1 / slice->slope;
     const double offset = 0.5 - lowest - slice->intercept * scale;
     // A padding of zero cannot be told from dark air, and the server keeps a flat background.
-    const int padding = format.padding.value_or(0) != 0 ? *format.padding : INT32_MIN;
+    const int padding = format.padding.value_or(0) != 0 ? *format.padding & UINT16_MAX : -1;
     uint64_t clamped = 0;
-    ForEachPixel(stack, i, layout, pixels, [&](uint16_t& pixel, int64_t at) {
-      const double value = voxels[at] * scale + offset;
-      if (std::isnan(value) || format.Value(pixel) == padding) return;
-      clamped += value < 0 || value >= span + 1;
-      pixel = static_cast<uint16_t>(static_cast<int>(std::clamp(value, 0.0, span)) + lowest);
+    ForEachRow(stack, i, layout, pixels, [&](std::span<uint16_t> row, int64_t start, auto step) {
+      const float* in = voxels.data() + start;
+      int beyond = 0;
+      for (int64_t x = 0; x < std::ssize(row); ++x) {
+        const auto value = static_cast<float>(in[x * step] * scale + offset);
+        const int rounded = static_cast<int>(std::min(span, std::max(0.0F, value))) + lowest;
+        const int old = row[x];
+        const bool keep = std::isnan(value) | (old == padding);
+        beyond += (old != padding) & ((value < 0) | (value >= span + 1));
+        row[x] = keep ? old : rounded;
+      }
+      clamped += beyond;
     });
     total += clamped;
     return absl::OkStatus();

@@ -37,14 +37,14 @@ void Set(DcmItem& item, const DcmTagKey& tag, std::string_view text) {
 }
 
 DcmItem& Append(DcmItem& item, const DcmTagKey& sequence) {
-  if (Attributes(item).Items(sequence).empty()) item.findAndDeleteElement(sequence);
+  if (Attributes(item).Items(sequence).empty()) delete item.remove(sequence);
   DcmItem* added = nullptr;
   Check(item.findOrCreateSequenceItem(sequence, added, -2));
   return *added;
 }
 
 DcmItem& Replace(DcmItem& item, const DcmTagKey& sequence) {
-  item.findAndDeleteElement(sequence);
+  delete item.remove(sequence);
   DcmItem* added = nullptr;
   Check(item.findOrCreateSequenceItem(sequence, added));
   return *added;
@@ -167,7 +167,7 @@ class Deriver {
   }
 
   void MarkGroups(DcmItem& item) const {
-    item.findAndDeleteElement(DCM_DerivationImageSequence);
+    delete item.remove(DCM_DerivationImageSequence);
     const Attributes groups(item);
     for (DcmItem* type : groups.Items(DCM_MRImageFrameTypeSequence)) {
       MarkDerived(*type, DCM_FrameType, true);
@@ -220,7 +220,7 @@ class Deriver {
           DCM_IconImageSequence, DCM_SmallestPixelValueInSeries, DCM_LargestPixelValueInSeries,
           DCM_HistogramSequence, DCM_ExtendedOffsetTable, DCM_ExtendedOffsetTableLengths,
           DCM_EncapsulatedPixelDataValueTotalLength, DCM_MACParametersSequence}) {
-      dataset_.findAndDeleteElement(tag);
+      delete dataset_.remove(tag);
     }
   }
 
@@ -261,8 +261,13 @@ int DerivedSeriesNumber(std::optional<int> source) {
 
 absl::Status WriteDerived(const Instance& source, const Derivation& derivation,
                           const std::string& path) {
-  DcmFileFormat file;
-  ABSL_RETURN_IF_ERROR(About(source.path, Load(source.path, Extent::kHeader, file)));
+  std::shared_ptr<DcmFileFormat> header = std::move(source.header);
+  if (header == nullptr) {
+    header = std::make_shared<DcmFileFormat>();
+    ABSL_RETURN_IF_ERROR(About(source.path, Load(source.path, *header)));
+    KeepHeader(*header->getDataset());
+  }
+  DcmFileFormat& file = *header;
   DcmDataset& dataset = *file.getDataset();
   if (Attributes(dataset).Text(DCM_SOPInstanceUID) != source.uid) {
     return Invalid(source.path, ": it changed while it was being denoised");

@@ -28,7 +28,6 @@ struct Derivation {
 // The series number of a result.
 int DerivedSeriesNumber(std::optional<int> source);
 
-// An error that is not INVALID_ARGUMENT is that of writing.
 absl::Status WriteDerived(const Instance& source, const Derivation& derivation,
                           const std::string& path);
 

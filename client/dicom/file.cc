@@ -54,23 +54,24 @@ absl::StatusOr<bool> LooksLikeDicom(const std::string& path) {
          absl::EndsWithIgnoreCase(path, ".ima");
 }
 
-absl::Status Load(const std::string& path, Extent extent, DcmFileFormat& file) {
-  // A length that is wrong costs no more memory than this.
-  constexpr uint32_t kHeaderValueBytes = 1 << 20;
+absl::Status Load(const std::string& path, DcmFileFormat& file) {
   constexpr uint32_t kShortValueBytes = 1024;
   ShallowStream stream(path);
   if (stream.status().bad()) return Invalid("cannot read it: ", stream.status().text());
-  const bool all = extent == Extent::kAll;
   file.transferInit();
-  const OFCondition status = file.readUntilTag(stream, EXS_Unknown, EGL_noChange,
-                                               all ? kShortValueBytes : kHeaderValueBytes,
-                                               all ? DCM_UndefinedTagKey : DCM_PixelData);
+  const OFCondition status = file.read(stream, EXS_Unknown, EGL_noChange, kShortValueBytes);
   file.transferEnd();
   if (stream.too_deep()) return Invalid("it is damaged: its sequences are nested too deeply");
   if (status == EC_StreamNotifyClient || status == EC_EndOfStream || status == EC_InvalidStream) {
     return Invalid("it is damaged: it ends too early");
   }
   return status.good() ? absl::OkStatus() : Invalid("it is damaged: ", status.text());
+}
+
+void KeepHeader(DcmDataset& dataset) {
+  while (dataset.card() > 0 && dataset.getElement(dataset.card() - 1)->getTag() >= DCM_PixelData) {
+    delete dataset.remove(dataset.card() - 1);
+  }
 }
 
 }  // namespace stillvox::client::dicom

@@ -12,15 +12,12 @@ namespace stillvox::client::dicom {
 // Whether the file is DICOM, with or without a preamble, or is what is left of such a file.
 absl::StatusOr<bool> LooksLikeDicom(const std::string& path);
 
-enum class Extent {
-  // Every element. Long values stay in the file until they are asked for.
-  kAll,
-  // The elements before the pixel data, with their values.
-  kHeader,
-};
+// Long values stay in the file until they are asked for. After a failure, `file` holds the elements
+// that could be read.
+absl::Status Load(const std::string& path, DcmFileFormat& file);
 
-// After a failure, `file` holds the elements that could be read.
-absl::Status Load(const std::string& path, Extent extent, DcmFileFormat& file);
+// Removes the pixel data and the elements that follow it.
+void KeepHeader(DcmDataset& dataset);
 
 }  // namespace stillvox::client::dicom
 

@@ -30,8 +30,8 @@ using Reporter = std::function<void(const Outcome&)>;
 class BatchRun {
  public:
   BatchRun(const Batch& batch, const std::string& out, const FolderSettings& settings,
-           const Denoiser& denoise, const Reporter& report)
-      : batch_(batch), settings_(settings), denoise_(denoise), report_(report) {
+           const Denoiser& denoise, const Reporter& report, std::set<std::string>& uids)
+      : batch_(batch), settings_(settings), denoise_(denoise), report_(report), uids_(uids) {
     for (const SeriesPlan* plan : batch.plans) folders_.emplace_back(out, *plan->series);
   }
 
@@ -178,10 +178,11 @@ class BatchRun {
   const FolderSettings& settings_;
   const Denoiser& denoise_;
   const Reporter& report_;
+  // Of the sources that have a result, in any batch.
+  std::set<std::string>& uids_;
   std::deque<ResultFolder> folders_;
   PixelStore pixels_;
   std::map<const Stack*, StackResult> results_;
-  std::set<std::string> uids_;
   // Of a failure in the current step.
   const char* cause_ = "";
   size_t finished_ = 0;
@@ -215,8 +216,9 @@ absl::Status DenoiseFolder(const std::string& in, const std::string& out,
       report(DescribeFailure(series, damaged ? "damaged" : "incomplete", plan.incomplete));
     }
   }
+  std::set<std::string> uids;
   for (const Batch& batch : PairPhases(plans)) {
-    BatchRun(batch, out, seeded, denoise, report).Run();
+    BatchRun(batch, out, seeded, denoise, report, uids).Run();
     if (settings.stop.stop_requested()) return absl::CancelledError("interrupted");
   }
   return absl::OkStatus();

@@ -31,9 +31,11 @@ const Reason* WhyNotAScan(const Words& values, const Words& words) {
     return value.ends_with("MAP") && value != "PHASE MAP";
   });
   if (map ||
-      HasAny(words, {"ADC", "EADC", "FA",          "COLFA", "TENSOR",   "EXP",      "CALC",
-                     "CBF", "RCBF", "CBV",         "RCBV",  "MTT",      "TTP",      "TTEST",
-                     "GLM", "SUB",  "SUBTRACTION", "FF",    "FRACTION", "QUANTITY", "VELOCITY"})) {
+      HasAny(values, {"T1_UNSPECIFIED", "T2_UNSPECIFIED", "B0_UNSPECIFIED", "B1_UNSPECIFIED"}) ||
+      HasAny(words,
+             {"ADC",         "EADC", "FA",   "COLFA",    "TENSOR",   "EXP",     "CALC", "CBF",
+              "RCBF",        "CBV",  "RCBV", "MTT",      "TTP",      "TTEST",   "GLM",  "SUB",
+              "SUBTRACTION", "FF",   "FRAC", "FRACTION", "QUANTITY", "VELOCITY"})) {
     return &kMap;
   }
   return nullptr;

@@ -135,14 +135,15 @@ absl::StatusOr<PixelFormat> ReadFormat(DcmDataset& item, const Attributes& datas
   return format;
 }
 
-absl::Status Read(Instance& instance) {
+absl::Status Read(Instance& instance, std::atomic<int64_t>* room) {
   ABSL_ASSIGN_OR_RETURN(const bool is_dicom, LooksLikeDicom(instance.path));
   if (!is_dicom) {
     instance.left_out = &kNotDicom;
     return absl::OkStatus();
   }
-  DcmFileFormat file;
-  const absl::Status loaded = Load(instance.path, Extent::kAll, file);
+  const auto parsed = std::make_shared<DcmFileFormat>();
+  DcmFileFormat& file = *parsed;
+  const absl::Status loaded = Load(instance.path, file);
   const Attributes dataset(*file.getDataset());
   // The series of a damaged file is not whole.
   ReadNames(dataset, instance);
@@ -164,7 +165,15 @@ absl::Status Read(Instance& instance) {
   instance.announced_slices = Integer(dataset, DCM_ImagesInAcquisition)
                                   .value_or(Integer(dataset, kPhilipsSlices).value_or(0));
   ABSL_ASSIGN_OR_RETURN(instance.format, ReadFormat(*file.getDataset(), dataset));
-  return FindSlices(dataset, instance);
+  ABSL_RETURN_IF_ERROR(FindSlices(dataset, instance));
+
+  constexpr int64_t kElementsPerFrame = 250;
+  const int64_t elements = file.getDataset()->card() + kElementsPerFrame * instance.format.frames;
+  if (room != nullptr && room->fetch_sub(elements) >= elements) {
+    KeepHeader(*file.getDataset());
+    instance.header = parsed;
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -181,10 +190,10 @@ std::pair<int, int> PixelFormat::Extremes(std::span<const uint16_t> pixels) cons
   return {lowest + flip, highest + flip};
 }
 
-Instance ReadInstance(const std::string& path) {
+Instance ReadInstance(const std::string& path, std::atomic<int64_t>* room) {
   Instance instance;
   instance.path = path;
-  instance.damage = About(path, Read(instance));
+  instance.damage = About(path, Read(instance, room));
   return instance;
 }
 

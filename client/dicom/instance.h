@@ -3,8 +3,10 @@
 #define STILLVOX_CLIENT_DICOM_INSTANCE_H_
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +17,8 @@
 #include "client/dicom/image_type.h"
 #include "client/dicom/reason.h"
 #include "client/dicom/vector.h"
+
+class DcmFileFormat;
 
 namespace stillvox::client::dicom {
 
@@ -62,7 +66,10 @@ struct PixelFormat {
   int Lowest(int bits) const { return is_signed ? -(1 << (bits - 1)) : 0; }
   int Highest(int bits) const { return Lowest(bits) + (1 << bits) - 1; }
   // Pixels are held as 16 bits, with the sign extended.
-  int Value(uint16_t pixel) const { return is_signed ? static_cast<int16_t>(pixel) : pixel; }
+  int Value(uint16_t pixel) const {
+    const int sign = is_signed << 15;
+    return (pixel ^ sign) - sign;
+  }
   // The lowest and highest value.
   std::pair<int, int> Extremes(std::span<const uint16_t> pixels) const;
 
@@ -96,14 +103,18 @@ struct Instance {
   const Reason* left_out = nullptr;
 
   bool named_localiser = false;
+  bool tiles_guessed = false;
   bool three_dimensional = false;  // A 3D acquisition that is not echo-planar.
   int protocol_slice = 0;          // Siemens's number for the first slice in the file.
   int announced_slices = 0;        // How many the series should have at least, or zero.
   PixelFormat format;
   std::vector<Slice> slices;
+  // The parsed header, if there was room for it. Writing the result uses it up.
+  mutable std::shared_ptr<DcmFileFormat> header;
 };
 
-Instance ReadInstance(const std::string& path);
+// `room` is the number of parsed elements that may still be kept, and is lowered by this file's.
+Instance ReadInstance(const std::string& path, std::atomic<int64_t>* room = nullptr);
 
 }  // namespace stillvox::client::dicom
 

@@ -82,7 +82,7 @@ absl::Status Decode(DcmDataset& dataset, const PixelFormat& format, std::span<ui
     return Invalid("its pixels, in ", name, ", are damaged or cannot be decoded");
   }
   // An icon has pixel data of its own, which need not be decoded.
-  dataset.findAndDeleteElement(DCM_IconImageSequence);
+  delete dataset.remove(DCM_IconImageSequence);
   TakeJpegComplaint();
   const OFCondition status = dataset.chooseRepresentation(EXS_LittleEndianExplicit, nullptr);
   if (const std::string complaint = TakeJpegComplaint(); status.bad() || !complaint.empty()) {
@@ -104,7 +104,7 @@ absl::Status ReadRaw(const Instance& instance, std::span<uint16_t> pixels) {
     return file ? absl::OkStatus() : Invalid("cannot read its pixels");
   }
   DcmFileFormat file;
-  ABSL_RETURN_IF_ERROR(Load(instance.path, Extent::kAll, file));
+  ABSL_RETURN_IF_ERROR(Load(instance.path, file));
   return Decode(*file.getDataset(), instance.format, pixels);
 }
 

@@ -52,6 +52,10 @@ void AddWarnings(const std::vector<Member>& all, SeriesPlan& plan) {
         "its slices are unevenly spaced, or some are missing; each evenly spaced run is denoised "
         "on its own");
   }
+  if (all[0].instance->tiles_guessed) {
+    plan.warnings.emplace_back(
+        "its mosaics have lost their number of slices, and are cut by their acquisition matrix");
+  }
   if (const int announced = all[0].instance->announced_slices; announced > std::ssize(all)) {
     plan.warnings.push_back(absl::StrCat("it has ", all.size(), " of the ", announced,
                                          " slices that its header announces; the outer ones may ",

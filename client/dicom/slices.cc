@@ -52,6 +52,8 @@ ImageType ReadType(const Attributes& image) {
     if (classic.not_a_scan == &kMap) type.not_a_scan = &kMap;
     if (classic.dixon != Dixon::kNone) type.dixon = classic.dixon;
   }
+  constexpr std::string_view kUnitsOfMaps[] = {"ms", "Hz", "cm/s", "mm^2/s"};
+  if (std::ranges::count(kUnitsOfMaps, image.Text(DCM_RescaleType)) > 0) type.not_a_scan = &kMap;
   const Component stated = ImageType::Parse(image.Text(DCM_ComplexImageComponent)).component;
   // Some classic images call every component a magnitude here.
   if (type.component == Component::kUnstated || stated > Component::kMagnitude) {
@@ -157,10 +159,22 @@ absl::Status AddTiles(const Slice& whole, const std::vector<Plane>& planes, int 
 
 int SideOfSquare(size_t tiles) { return static_cast<int>(std::ceil(std::sqrt(tiles))); }
 
+// The tiles of a square of images of the acquired size, or zero.
+int GuessTiles(const Attributes& image, const PixelFormat& format) {
+  const std::vector<double> matrix = image.Numbers(DCM_AcquisitionMatrix);
+  if (matrix.size() != 4) return 0;
+  const double across = format.columns / (matrix[0] + matrix[2]);
+  const bool fits = across == format.rows / (matrix[1] + matrix[3]) && across == std::floor(across);
+  return fits && across > 1 && across * across <= kMaxCount ? static_cast<int>(across * across) : 0;
+}
+
 absl::Status AddMosaic(const Attributes& image, const Slice& whole, Instance& instance) {
   const std::string_view csa = image.Bytes(kSiemensCsaImage);
-  const double tiles = image.Number(kSiemensMosaicTiles)
-                           .value_or(FindCsaInteger(csa, "NumberOfImagesInMosaic").value_or(0));
+  double tiles = image.Number(kSiemensMosaicTiles)
+                     .value_or(FindCsaInteger(csa, "NumberOfImagesInMosaic").value_or(0));
+  // Anonymisers remove private attributes.
+  instance.tiles_guessed = tiles < 1;
+  if (instance.tiles_guessed) tiles = GuessTiles(image, instance.format);
   if (tiles < 1 || tiles > kMaxCount) {
     instance.left_out = &kNoTileCount;
     return absl::OkStatus();

@@ -34,7 +34,7 @@ bool Alike(const Plane& a, const Plane& b, double angle) {
          Distance(a.along_column, b.along_column) < angle;
 }
 
-// Prospective motion correction moves each volume a little. Where a file numbers its slices, they
+// Prospective motion correction moves each volume a little. Where a file holds volumes, its slices
 // take the planes of the first volume.
 std::vector<Placed> FollowMotion(const std::vector<Member>& members) {
   constexpr double kMaxAngle = 0.15;
@@ -47,9 +47,9 @@ std::vector<Placed> FollowMotion(const std::vector<Member>& members) {
     if (slice.in_stack_position > 0) {
       const Member& origin =
           first.try_emplace({slice.stack_id, slice.in_stack_position}, member).first->second;
-      // Files of one frame may all call it the first.
-      if (member.instance->slices.size() > 1 && Alike(*plane, origin.slice->plane, kMaxAngle) &&
-          (member.instance != origin.instance || slice.time_point != origin.slice->time_point) &&
+      const bool tile = member.instance->format.frames == 1 && member.instance->slices.size() > 1;
+      if ((tile || slice.time_point != origin.slice->time_point) &&
+          member.instance->slices.size() > 1 && Alike(*plane, origin.slice->plane, kMaxAngle) &&
           Distance(plane->position, origin.slice->plane.position) < kMaxShift) {
         plane = &origin.slice->plane;
       }

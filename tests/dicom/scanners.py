@@ -1,6 +1,5 @@
 """Makes DICOM series as scanners lay them out. Arrays are indexed [slice, row, column]."""
 
-import copy
 import struct
 from itertools import count
 
@@ -233,7 +232,7 @@ def save(folder, datasets, prefix=""):
     names = np.random.default_rng(0).permutation(len(datasets))
     paths = [folder / f"{prefix}IM{name}" for name in names]
     for dataset, path in zip(datasets, paths, strict=True):
-        copy.deepcopy(dataset).save_as(path, enforce_file_format=True)
+        dataset.save_as(path, enforce_file_format=True)
     return paths
 
 

@@ -55,6 +55,7 @@ def test_what_is_no_scan_is_listed_with_the_reason(run, fake, tmp_path):
         ("map", typed("ORIGINAL", "PRIMARY", "T2 MAP", "T2", "UNSPECIFIED")),
         ("map", typed("ORIGINAL", "PRIMARY", "VELOCITY MAP", "P", "PCA")),
         ("map", typed("DERIVED", "PRIMARY", "DIXON", "FAT_FRACTION")),
+        ("map", classic(voxels(2), RescaleType="Hz")),
         ("trace", typed("DERIVED", "PRIMARY", "DIFFUSION", "TRACEW")),
         ("projection", typed("ORIGINAL", "PRIMARY", "PROJECTION IMAGE", "M", "FFE")),
         ("reformat", typed("DERIVED", "SECONDARY", "MPR")),

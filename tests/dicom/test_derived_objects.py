@@ -144,8 +144,11 @@ def test_a_derived_enhanced_image_suits_both_peers(run, as_nifti, tmp_path, kind
 
 
 def test_sources_that_share_a_uid_get_one_each(run, tmp_path):
-    run(classic(voxels(3), SOPInstanceUID="2.25.1"))
-    assert len({result.SOPInstanceUID for result in read_all(tmp_path / "out")}) == 3
+    uids = {"SOPInstanceUID": "2.25.1", "SeriesInstanceUID": "2.25.2"}
+    run(classic(voxels(3), **uids) + classic(voxels(4), series=2, **uids))
+    results = read_all(tmp_path / "out")
+    assert len({result.SOPInstanceUID for result in results}) == 7
+    assert len({result.SeriesInstanceUID for result in results}) == 2
 
 
 @pytest.mark.parametrize(

@@ -152,6 +152,34 @@ def test_the_empty_tiles_of_a_mosaic_stay_empty(run, tmp_path):
     np.testing.assert_array_equal(result.pixel_array == 0, source.pixel_array == 0)
 
 
+def test_a_mosaic_without_private_attributes(run, fake):
+    source = mosaic(voxels(9), AcquisitionMatrix=[16, 0, 0, 12])
+    source.remove_private_tags()
+    assert "cut by their acquisition matrix" in run([source])
+    np.testing.assert_array_equal(sent(fake.jobs[0]), voxels(1, 9))
+
+
+def test_a_volume_may_span_several_enhanced_files(run, fake):
+    volume = voxels(6)
+    datasets = []
+    for first in (0, 3):
+        frames = [frame(i) for i in range(3)]
+        for i, each in enumerate(frames):
+            each.PlanePositionSequence[0].ImagePositionPatient = position(first + i)
+        datasets.append(enhanced(volume[first : first + 3], frames, InstanceNumber=first + 1))
+    run(datasets)
+    np.testing.assert_array_equal(sent(fake.jobs[0])[0], volume)
+
+
+def test_a_header_that_is_too_large_to_keep_is_read_again(run, fake, tmp_path):
+    fake.compute = lambda image: image + np.float32(7)
+    volume = voxels(1700)
+    places = (item(ImagePositionPatient=[0, 0, i]) for i in range(len(volume)))
+    frames = [item(PlanePositionSequence=[place]) for place in places]
+    run([enhanced(volume, frames, ImageOrientationPatient=list(AXIAL))])
+    np.testing.assert_array_equal(read_all(tmp_path / "out")[0].pixel_array, volume + 7)
+
+
 def test_slabs_stations_and_dixon_images_are_stacks_of_their_own(run, fake, tmp_path):
     fake.compute = lambda image: image + np.float32(7)
     datasets = classic(voxels(3)) + classic(voxels(4, seed=1), (1, 0, 0, 0, 0.96, 0.28), first=4)
