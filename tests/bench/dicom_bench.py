@@ -3,7 +3,8 @@
 scripts/python tests/bench/dicom_bench.py [--bin DIR] [--rounds N] [--like FILE...]
 
 The server returns its input, so Stillvox's time is that of starting, reading, sending the voxels
-there and back, and writing. dcm2niix writes one uncompressed NIfTI file.
+there and back, and writing. "Files" is that less the job's time as the server logs it. dcm2niix
+writes one uncompressed NIfTI file.
 """
 
 import argparse
@@ -39,7 +40,7 @@ def write_series(folder, header, side, slices, volumes):
 
 
 def measure(command, out):
-    """Seconds by the clock, and the peak memory in MB."""
+    """Seconds by the clock, and of the processor."""
     shutil.rmtree(out, ignore_errors=True)
     out.mkdir()
     start = time.perf_counter()
@@ -48,7 +49,7 @@ def measure(command, out):
     elapsed = time.perf_counter() - start
     process.returncode = os.waitstatus_to_exitcode(status)
     assert process.returncode == 0, command
-    return elapsed, usage.ru_maxrss / 1e3
+    return elapsed, usage.ru_utime + usage.ru_stime
 
 
 def main():
@@ -74,15 +75,21 @@ def main():
                     runs.append([measure(theirs, out), measure(ours, out)])
                     assert len(list(out.glob("*/*.dcm"))) == slices * volumes
                 shutil.rmtree(source)
-                (peer, _), (seconds, memory) = np.median(runs, axis=0)
+                calls = server.events("call")[-rounds:]
+                job = np.median([call["total_seconds"] for call in calls])
+                (peer, peer_cpu), (seconds, cpu) = np.median(runs, axis=0)
                 print(
                     f"{header.Manufacturer[:12]:12} {slices * volumes:6} {side:5} {seconds:10.3f}"
                     f" {peer:10.3f} {seconds / peer:6.1f} {1e3 * seconds / slices / volumes:9.2f}"
-                    f" {memory:8.0f}",
+                    f" {cpu:7.2f} {peer_cpu:10.2f}"
+                    f" {seconds - job:8.3f} {(seconds - job) / peer:6.1f}",
                     flush=True,
                 )
 
-            print("header        files  side stillvox s dcm2niix s  ratio ms a file  peak MB")
+            print(
+                "header        files  side stillvox s dcm2niix s  ratio ms a file"
+                "   CPU s  peer's CPU  files s  ratio"
+            )
             plain = scanners.image(scanners.voxels(), Manufacturer="synthetic")
             for header in [plain, *map(dcmread, arguments.like)]:
                 compare(header, 256, 200, 1, arguments.rounds)
