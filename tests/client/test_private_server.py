@@ -86,6 +86,8 @@ def test_the_server_ends_when_python_cannot_clean_up(start, end):
 
 def test_a_notebook_s_interrupt_spares_the_server(start):
     code = """
+# As a notebook's kernel does. A shell's background job starts with the signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 job()
 try:
     print(flush=True)

@@ -192,7 +192,8 @@ def test_a_port_that_is_taken_is_not_shared(fake_server, flag):
 
 def test_sigterm_does_not_wait_for_a_frozen_client(bin_dir, fake_server):
     # A frozen process does not even empty its socket, so a write can be stuck below gRPC.
-    server = fake_server("--drain-timeout", "300ms", model={"voxels_per_second": 5e7})
+    # The model is slow enough for a queue to form even if the clients are short of CPU.
+    server = fake_server("--drain-timeout", "300ms", model={"voxels_per_second": 1.5e7})
     flags = ["--job", "192,type=uint16,clients=3", "--inputs", 1, "--duration", 300]
     with LoadProcess(bin_dir, server.address, *flags) as load:
         server.wait_for(lambda metrics: metrics[OK] > 2 and metrics["stillvox_queued_tiles"] > 100)
