@@ -1,4 +1,7 @@
-"""Trains a model on a folder of clean NIfTI scans, and says whether that has made it better."""
+"""Trains a model on a folder of clean NIfTI scans, and says whether that has made it better.
+
+Without the wheel, run it as python -m stillvox_models.train.
+"""
 
 import argparse
 import math

@@ -169,12 +169,12 @@ def test_each_selector_finds_its_pods():
 
 
 def test_the_chart_keeps_up_with_the_server(root, bin_dir):
-    """It has the server's version, and every flag is either set by it or open to `flags`."""
+    """It has the server's version, and every flag of use in a pod is set by it or open to `flags`."""
     program = bin_dir / "stillvox-server"
     version = (root / "VERSION.txt").read_text().strip()
     assert run("yq", ".version, .appVersion", CHART / "Chart.yaml").split() == [version, version]
     assert run(program, "--version").split()[1] == version
     schema = json.loads((CHART / "values.schema.json").read_text())
-    known = {"help", "version", *schema["properties"]["flags"]["properties"]}
+    known = {"help", "version", "exit-with-parent", *schema["properties"]["flags"]["properties"]}
     known |= set(re.findall(r"- --([a-z-]+)", (CHART / "templates/server.yaml").read_text()))
     assert set(re.findall(r"--([a-z][a-z-]+[a-z])\b", run(program, "--help"))) == known

@@ -234,4 +234,5 @@ def test_the_command_makes_a_folder_that_is_served(bin_dir, tmp_path):
     assert [path.name for path in paths[1].parent.iterdir()] == ["ddpm"]
     listing = [bin_dir / "stillvox", "models", "--models", tmp_path / "models"]
     row = subprocess.run(listing, capture_output=True, text=True, check=True).stdout.split("\n")[1]
-    assert row.split() == ["ddpm", "1", "yes", "1", "required", "denoised,residual,sigma,mask"]
+    outputs = "denoised,residual,sigma,mask"
+    assert row.split() == ["ddpm", "1", "yes", "1", "required", outputs, "none"]
