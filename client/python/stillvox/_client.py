@@ -263,6 +263,9 @@ class Client:
         while True:
             index = (first + state.attempt) % len(self._channels)
             left = None if deadline is None else deadline - time.monotonic()
+            # gRPC would start the call, and an answer could come before its timer fires.
+            if left is not None and left <= 0:
+                raise StillvoxError("DEADLINE_EXCEEDED", "the timeout has run out")
             this = _Try(self._channels[index], state.attempt, left, self._metadata())
             try:
                 return try_once(this)
