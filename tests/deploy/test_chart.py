@@ -169,7 +169,7 @@ def test_each_selector_finds_its_pods():
 
 
 def test_the_chart_keeps_up_with_the_server(root, bin_dir):
-    """It has the server's version, and every flag of use in a pod is set by it or open to `flags`."""
+    """It has the server's version, and sets or opens to `flags` every flag of use in a pod."""
     program = bin_dir / "stillvox-server"
     version = (root / "VERSION.txt").read_text().strip()
     assert run("yq", ".version, .appVersion", CHART / "Chart.yaml").split() == [version, version]
