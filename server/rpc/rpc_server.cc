@@ -13,6 +13,7 @@
 #include "grpcpp/security/server_credentials.h"
 #include "grpcpp/server.h"
 #include "grpcpp/server_builder.h"
+#include "health.pb.h"
 #include "server/rpc/peer_socket.h"
 #include "server/rpc/wire.h"
 #include "stillvox/v1/denoise.grpc.pb.h"
@@ -208,6 +209,7 @@ class GrpcServer final : public RpcServer {
 
   absl::Status Start(const Options& options) {
     grpc::EnableDefaultHealthCheckService(true);
+    google::protobuf::LinkMessageReflection<grpc::health::v1::HealthCheckRequest>();
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     ABSL_ASSIGN_OR_RETURN(auto credentials, Credentials(options));
     grpc::ServerBuilder builder;

@@ -193,3 +193,9 @@ def test_health_and_reflection(client):
     )
     list_services = b"\x3a\x00"
     assert b"stillvox.v1.DenoiseService" in next(reflect(iter([list_services])))
+    for service, method in (
+        (b"stillvox.v1.DenoiseService", b"ListModels"),
+        (b"grpc.health.v1.Health", b"Watch"),
+    ):
+        file_containing_symbol = bytes([0x22, len(service)]) + service
+        assert method in next(reflect(iter([file_containing_symbol])))
