@@ -1,6 +1,7 @@
 """Reads the scans that training and scoring use, and the score itself."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -55,10 +56,11 @@ def read_scan(path: Path) -> Volume:
 
 def _read_images(path: Path) -> dict[str, NDArray[Any]]:
     if path.is_file() and path.name.lower().endswith(NIFTI):
-        image = nibabel.load(path)
-        assert isinstance(image, nibabel.Nifti1Image)
-        if image.get_data_dtype().kind != "c":
-            return {path.name: read_scan(path)}
+        # Plain NIfTI needs no build. What nibabel cannot read, stillvox reads or explains.
+        with suppress(Exception):
+            image = nibabel.load(path)
+            if isinstance(image, nibabel.Nifti1Image) and image.get_data_dtype().kind != "c":
+                return {path.name: read_scan(path)}
     return {name: _normalise(series[0], path) for name, series in read_input(path).items()}
 
 

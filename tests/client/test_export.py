@@ -1,13 +1,16 @@
 """`stillvox export`, and training's use of it to read every format."""
 
+import gzip
 import subprocess
 
+import nibabel
 import numpy as np
 import pytest
 from client.images import noise, save, save_cfl
 from dicom import scanners
 
 from stillvox_models.exported import find_inputs, read_input
+from stillvox_models.noisy.frames import read_frames
 from stillvox_models.volumes import read_folder
 
 REAL = noise(7, 5, 3, 2)
@@ -34,20 +37,53 @@ def save_mif(path, array):
     path.write_bytes(header.encode().ljust(256, b"\0") + array.tobytes("F"))
 
 
+def compress(*paths):
+    for path in paths:
+        path.with_name(f"{path.name}.gz").write_bytes(gzip.compress(path.read_bytes()))
+        path.unlink()
+
+
 @pytest.mark.parametrize("array", [REAL, COMPLEX], ids=["real", "complex"])
 def test_every_format_gives_training_the_same_voxels(export, tmp_path, array):
-    save(tmp_path / "a.nii.gz", array)
-    save(tmp_path / "b.img", array)
-    save_mif(tmp_path / "c.mif", array)
-    save_cfl(tmp_path / "d", array)
+    for name in "a.nii", "b.nii.gz", "c.img", "d.img.gz", "E.NII.GZ", "F.IMG":
+        save(tmp_path / name, array)
+    nibabel.Nifti2Image(array, np.eye(4)).to_filename(tmp_path / "g.nii")
+    nibabel.Nifti2Pair(array, np.eye(4)).to_filename(tmp_path / "h.img")
+    save_mif(tmp_path / "i.mif", array)
+    save_mif(tmp_path / "j.mif", array)
+    save_cfl(tmp_path / "k", array)
+    save_cfl(tmp_path / "l", array)
+    compress(tmp_path / "j.mif", tmp_path / "l.cfl")
+    names = sorted(path.name for path in tmp_path.iterdir() if ".hdr" not in path.name.lower())
+    assert len(names) == 12
     (tmp_path / "._a.nii.gz").write_bytes(b"\0\5\26\7")
-    found = {n: x for path in find_inputs(tmp_path) for n, x in read_input(path).items()}
-    assert list(found) == ["a.nii.gz", "b.img", "c.mif", "d.cfl"]
-    for volumes in found.values():
-        np.testing.assert_array_equal(volumes, array.T, strict=True)
+
+    frames = read_frames(tmp_path)
+    for name in names:
+        volumes = np.stack([frame.voxels for frame in frames if frame.file == name])
+        np.testing.assert_array_equal(volumes, array.T, strict=True, err_msg=name)
+    clean = read_folder(tmp_path)
+    assert list(clean) == names
+    expected = array.T[0] / np.float32(np.percentile(abs(array.T[0]), 99.9))
+    for name, scan in clean.items():
+        np.testing.assert_allclose(scan, expected, rtol=1e-5, strict=True, err_msg=name)
+
+
+def test_training_reads_a_file_by_its_content(export, tmp_path):
+    save(tmp_path / "a.nii", REAL)
+    plain = (tmp_path / "a.nii").read_bytes()
+    (tmp_path / "b.nii.gz").write_bytes(plain)
+    (tmp_path / "c.nii").write_bytes(gzip.compress(plain))
+    save_mif(tmp_path / "d.nii", REAL)
     first, *others = read_folder(tmp_path).values()
-    np.testing.assert_allclose(others, [first] * 3, rtol=1e-6)
-    assert first.dtype == array.dtype
+    np.testing.assert_array_equal(others, [first] * 3)
+
+
+def test_training_names_a_damaged_file(export, tmp_path):
+    save(tmp_path / "a.nii", REAL)
+    (tmp_path / "a.nii").write_bytes((tmp_path / "a.nii").read_bytes()[:-9])
+    with pytest.raises(SystemExit, match=r"a\.nii cannot be read"):
+        read_folder(tmp_path)
 
 
 def test_a_phase_makes_the_array_complex(export, tmp_path):
