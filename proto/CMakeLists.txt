@@ -13,7 +13,7 @@ target_link_libraries(stillvox_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)
 stillvox_library(stillvox_checksum SOURCES checksum.cc checksum_avx2.cc PRIVATE xxhash::xxhash)
 set_source_files_properties(checksum_avx2.cc PROPERTIES COMPILE_OPTIONS -mavx2)
 
-stillvox_library(stillvox_framing SOURCES frame_socket.cc stripe_chunk.cc
+stillvox_library(stillvox_framing SOURCES frame_socket.cc packing.cc stripe_chunk.cc
   PUBLIC absl::status_builder absl::statusor PRIVATE stillvox_checksum protobuf::libprotobuf)
 
 stillvox_library(stillvox_version SOURCES version.cc)

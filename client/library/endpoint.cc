@@ -55,17 +55,22 @@ grpc::ChannelArguments Arguments(const std::string& address, const Options& opti
   return arguments;
 }
 
+using Owner = std::shared_ptr<std::byte>;
+
+grpc::Slice Lend(Owner memory, size_t size) {
+  std::byte* data = memory.get();
+  return {data, size, [](void* owner) { delete static_cast<Owner*>(owner); },
+          new Owner(std::move(memory))};
+}
+
 // gRPC holds a slice until the socket has taken it, which on a stalled link is long after the call
 // has ended. So it gets a copy, in memory that is still in the cache from the last one.
 grpc::Slice Copy(std::span<const std::byte> bytes, BufferPool& pool) {
-  using Owner = std::shared_ptr<std::byte>;
   constexpr size_t kWorthPooling = size_t{128} << 10;
   absl::StatusOr<Owner> memory = bytes.size() < kWorthPooling ? Owner() : pool.Take(bytes.size());
   if (!memory.ok() || !*memory) return {bytes.data(), bytes.size()};
-  std::byte* data = memory->get();
-  std::memcpy(data, bytes.data(), bytes.size());
-  return {data, bytes.size(), [](void* owner) { delete static_cast<Owner*>(owner); },
-          new Owner(*std::move(memory))};
+  std::memcpy(memory->get(), bytes.data(), bytes.size());
+  return Lend(*std::move(memory), bytes.size());
 }
 
 // Keeps one read and one write in flight. Each operation's tag is the address of its member.
@@ -131,7 +136,11 @@ class Stream {
     closed_ = message->last;
     if (!message->is_message) return stream_->WritesDone(&writing_);
     std::array<grpc::Slice, 2> slices = {grpc::Slice(message->head)};
-    if (!message->tail.empty()) slices[1] = Copy(message->tail, pool_);
+    if (message->storage) {
+      slices[1] = Lend(message->storage, message->tail.size());
+    } else if (!message->tail.empty()) {
+      slices[1] = Copy(message->tail, pool_);
+    }
     grpc::WriteOptions options;
     if (message->last) options.set_last_message();
     stream_->Write(grpc::ByteBuffer(slices.data(), message->tail.empty() ? 1 : 2), options,

@@ -33,6 +33,8 @@ struct OutgoingMessage {
   bool is_message = true;
   // On the shared-memory socket, where there is no `tail`.
   std::vector<int> descriptors;
+  // If set, `tail` is its first bytes, and is not copied.
+  std::shared_ptr<std::byte> storage;
 };
 
 // A received message, in the pieces in which it came off the wire.
@@ -58,6 +60,8 @@ class Endpoint {
   bool shares_memory() const { return channels_ == nullptr; }
   // Whether the last try to connect failed.
   bool Unreachable() const;
+  // Memory for an OutgoingMessage.
+  BufferPool& chunk_pool() const { return *chunks_; }
 
   // Sends and receives at the same time until the server ends the call. `connection` is less than
   // Options::stripes.

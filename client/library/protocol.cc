@@ -7,6 +7,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "client/library/packed_job.h"
 #include "client/library/transfer.h"
 #include "stillvox/v1/denoise.pb.h"
 
@@ -33,7 +34,7 @@ void SetXyz(Message& message, Value x, Value y, Value z) {
   message.set_z(z);
 }
 
-std::string EncodeHeader(const Job& job, bool striped) {
+std::string EncodeHeader(const Job& job, bool striped, const PackedJob* packed) {
   v1::DenoiseRequest request;
   v1::JobHeader& header = *request.mutable_header();
   header.set_model(job.model);
@@ -71,6 +72,7 @@ std::string EncodeHeader(const Job& job, bool striped) {
   SetXyz(*header.mutable_tile_offset(), job.tile_offset[0], job.tile_offset[1], job.tile_offset[2]);
   header.set_request_id(job.request_id);
   if (striped) header.set_stripe_chunk_bytes(kChunkBytes);
+  if (packed != nullptr) header.set_mask_runs(static_cast<uint32_t>(packed->runs().size()));
   return request.SerializeAsString();
 }
 
@@ -92,8 +94,9 @@ absl::Status CheckConfirmed(const Job& job, const v1::JobAccepted& accepted) {
 }
 
 // The image goes last, so that the server can start on its first slices.
-std::vector<JobArrays::Input> InputsOf(const Job& job) {
-  std::vector<JobArrays::Input> inputs = {{v1::INPUT_MASK, std::as_bytes(job.mask)},
+std::vector<JobArrays::Input> InputsOf(const Job& job, const PackedJob* packed) {
+  const auto mask = packed != nullptr ? std::as_bytes(packed->runs()) : std::as_bytes(job.mask);
+  std::vector<JobArrays::Input> inputs = {{v1::INPUT_MASK, mask},
                                           {v1::INPUT_SIGMA_MAP, std::as_bytes(job.sigma_map)},
                                           {v1::INPUT_G_FACTOR, std::as_bytes(job.g_factor)},
                                           {v1::INPUT_IMAGE, job.image.bytes}};
@@ -115,7 +118,8 @@ class DenoiseConversation : public Conversation {
         stripes_(stripes),
         on_progress_(on_progress),
         pool_(pool),
-        result_(result) {}
+        result_(result),
+        packed_(striped_ ? PackedJob::For(job) : nullptr) {}
 
   Attempt Run() {
     Attempt attempt = endpoint_.Converse("/stillvox.v1.DenoiseService/Denoise", context_, *this);
@@ -128,6 +132,7 @@ class DenoiseConversation : public Conversation {
     }
     if (attempt.status.ok()) {
       result_.connections = transfer_->connections();
+      if (packed_ != nullptr) result_.non_finite_voxels += packed_->non_finite_voxels();
       progress_.tiles_done = progress_.tiles = std::max<uint64_t>(progress_.tiles, 1);
       Report();
     }
@@ -139,7 +144,8 @@ class DenoiseConversation : public Conversation {
   using Checksums = std::vector<uint64_t>;
 
   std::optional<OutgoingMessage> Next() override {
-    if (!std::exchange(header_sent_, true)) return OutgoingMessage{EncodeHeader(job_, striped_)};
+    if (!std::exchange(header_sent_, true))
+      return OutgoingMessage{EncodeHeader(job_, striped_, packed_.get())};
     // Waiting costs one round trip, and makes a refusal cost no upload.
     if (transfer_ == nullptr) return std::nullopt;
     Report();
@@ -191,9 +197,16 @@ class DenoiseConversation : public Conversation {
     ABSL_RETURN_IF_ERROR(CheckConfirmed(job_, accepted));
     result_.joint_frames = std::ranges::count(accepted.controls(), v1::CONTROL_JOINT_FRAMES) > 0;
     progress_.tiles = accepted.tiles();
-    JobArrays arrays{InputsOf(job_)};
-    for (const JobArrays::Input& input : arrays.inputs)
-      progress_.bytes_to_send += input.bytes.size();
+    if (!accepted.packed()) {
+      packed_.reset();
+    } else if (packed_ == nullptr || accepted.stripe_key().empty()) {
+      return Broken("it packed a job that did not ask for that, or has no stripes");
+    }
+    JobArrays arrays{InputsOf(job_, packed_.get())};
+    for (const JobArrays::Input& input : arrays.inputs) {
+      const bool shrinks = packed_ != nullptr && input.kind == v1::INPUT_IMAGE;
+      progress_.bytes_to_send += shrinks ? packed_->image_bytes() : input.bytes.size();
+    }
     for (const v1::OutputInfo& info : accepted.outputs()) {
       ABSL_RETURN_IF_ERROR(AddOutput(info, arrays));
     }
@@ -206,7 +219,8 @@ class DenoiseConversation : public Conversation {
       }
       CallContext context = context_;
       context.stripe_key = accepted.stripe_key();
-      transfer_ = NewStripedTransfer(std::move(arrays), endpoint_, context, stop_, stripes_ - 1);
+      transfer_ = NewStripedTransfer(std::move(arrays), endpoint_, context, stop_, stripes_ - 1,
+                                     packed_.get());
     } else {
       transfer_ = NewStreamTransfer(std::move(arrays));
     }
@@ -221,6 +235,10 @@ class DenoiseConversation : public Conversation {
     output.type = static_cast<VoxelType>(info.voxel_type());
     const absl::StatusOr<size_t> size = ByteCount(output.shape, output.type);
     if (!size.ok()) return Broken(size.status().message());
+    if (packed_ != nullptr && !packed_->CanMake(output)) {
+      return Broken("it announced '", output.name, "' as ", ToString(output.shape), " of ",
+                    NameOf(output.type), ", which cannot be packed");
+    }
 
     std::span<std::byte> memory;
     if (!job_.outputs.empty()) {
@@ -240,8 +258,9 @@ class DenoiseConversation : public Conversation {
                      ToString(output.shape), " of ", NameOf(output.type), " takes ", *size);
     }
     output.bytes = memory.first(*size);
-    arrays.outputs.push_back({output.name, memory.first(*size), output.storage != nullptr});
-    progress_.bytes_to_receive += *size;
+    arrays.outputs.push_back(
+        {output.name, memory.first(*size), output.storage != nullptr, output.type});
+    progress_.bytes_to_receive += packed_ != nullptr ? packed_->PackedBytes(output.type) : *size;
     result_.outputs.push_back(std::move(output));
     return absl::OkStatus();
   }
@@ -276,6 +295,8 @@ class DenoiseConversation : public Conversation {
   bool accepted_ = false;
   // From the summary.
   std::optional<Checksums> checksums_;
+  // Null once the server has declined. The transfer uses it.
+  std::unique_ptr<PackedJob> packed_;
   std::unique_ptr<Transfer> transfer_;
 };
 

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/strings/str_join.h"
+#include "client/library/packed_job.h"
 #include "client/library/transfer.h"
 #include "proto/checksum.h"
 #include "proto/stripe_chunk.h"
@@ -17,11 +18,16 @@ namespace {
 class StripedTransfer final : public Transfer {
  public:
   StripedTransfer(JobArrays arrays, const Endpoint& endpoint, const CallContext& context,
-                  std::stop_source attempt, int stripes)
-      : arrays_(std::move(arrays)), attempt_(std::move(attempt)), running_(stripes) {
+                  std::stop_source attempt, int stripes, PackedJob* packed)
+      : arrays_(std::move(arrays)),
+        packed_(packed),
+        pool_(endpoint.chunk_pool()),
+        attempt_(std::move(attempt)),
+        next_chunks_(arrays_.inputs.size()),
+        running_(stripes) {
     for (const JobArrays::Output& output : arrays_.outputs) {
-      claimed_.emplace_back((output.bytes.size() + kChunkBytes - 1) / kChunkBytes);
-      to_receive_ += output.bytes.size();
+      claimed_.emplace_back((BytesOf(output) + kChunkBytes - 1) / kChunkBytes);
+      to_receive_ += BytesOf(output);
     }
     for (int i = 1; i <= stripes; ++i) {
       threads_.emplace_back(&StripedTransfer::RunStripe, this, std::cref(endpoint), context, i);
@@ -30,24 +36,7 @@ class StripedTransfer final : public Transfer {
 
   ~StripedTransfer() override { attempt_.request_stop(); }
 
-  OutgoingMessage Next() override {
-    std::unique_lock lock(mutex_);
-    if (next_input_ == arrays_.inputs.size()) return {.last = true, .is_message = false};
-    const JobArrays::Input& input = arrays_.inputs[next_input_];
-    const uint64_t index = next_chunk_++;
-    std::span<const std::byte> chunk = input.bytes.subspan(index * kChunkBytes);
-    if (chunk.size() > kChunkBytes) {
-      chunk = chunk.first(kChunkBytes);
-    } else {
-      ++next_input_;
-      next_chunk_ = 0;
-    }
-    sent_ += chunk.size();
-    lock.unlock();
-    Checksum checksum;
-    checksum.Add(chunk);
-    return {EncodeStripeChunkHead(input.kind, index, checksum.value(), chunk.size()), chunk};
-  }
+  OutgoingMessage Next() override { return NextChunk(/*for_stripe=*/false); }
 
   absl::StatusOr<bool> TakeChunk(IncomingMessage message) override {
     std::vector<std::span<const std::byte>> pieces;
@@ -93,7 +82,7 @@ class StripedTransfer final : public Transfer {
     bool joined() const { return joined_; }
 
     std::optional<OutgoingMessage> Next() override {
-      return joined_ ? std::optional(transfer_.Next()) : std::nullopt;
+      return joined_ ? std::optional(transfer_.NextChunk(/*for_stripe=*/true)) : std::nullopt;
     }
 
     absl::Status Receive(IncomingMessage message) override {
@@ -115,6 +104,50 @@ class StripedTransfer final : public Transfer {
     StripedTransfer& transfer_;
     bool joined_ = false;
   };
+
+  // As they are sent.
+  size_t BytesOf(const JobArrays::Input& input) const {
+    return IsPackedImage(input) ? packed_->image_bytes() : input.bytes.size();
+  }
+  size_t BytesOf(const JobArrays::Output& output) const {
+    return packed_ != nullptr ? packed_->PackedBytes(output.type) : output.bytes.size();
+  }
+  bool IsPackedImage(const JobArrays::Input& input) const {
+    return packed_ != nullptr && input.kind == v1::INPUT_IMAGE;
+  }
+
+  OutgoingMessage NextChunk(bool for_stripe) {
+    std::unique_lock lock(mutex_);
+    for (size_t i = 0; i < arrays_.inputs.size(); ++i) {
+      const JobArrays::Input& input = arrays_.inputs[i];
+      const size_t offset = next_chunks_[i] * kChunkBytes;
+      // The server reads no stripe before it has a packed job's mask.
+      const bool barred = for_stripe && packed_ != nullptr && input.kind == v1::INPUT_MASK;
+      if (barred || offset >= BytesOf(input)) continue;
+      const size_t size = std::min(BytesOf(input) - offset, kChunkBytes);
+      ++next_chunks_[i];
+      sent_ += size;
+      lock.unlock();
+      return ChunkOf(input, offset, size);
+    }
+    return {.last = true, .is_message = false};
+  }
+
+  OutgoingMessage ChunkOf(const JobArrays::Input& input, size_t offset, size_t size) {
+    OutgoingMessage message;
+    if (IsPackedImage(input)) {
+      // A block this small comes from the heap, which has no error to return.
+      message.storage = pool_.Take(kChunkBytes).value();
+      packed_->PackImage(offset, {message.storage.get(), size});
+      message.tail = {message.storage.get(), size};
+    } else {
+      message.tail = input.bytes.subspan(offset, size);
+    }
+    Checksum checksum;
+    checksum.Add(message.tail);
+    message.head = EncodeStripeChunkHead(input.kind, offset / kChunkBytes, checksum.value(), size);
+    return message;
+  }
 
   void RunStripe(const Endpoint& endpoint, const CallContext& context, int connection) {
     Stripe stripe(*this);
@@ -140,8 +173,10 @@ class StripedTransfer final : public Transfer {
       return Broken("it sent chunk ", chunk.index, " of output ", chunk.array, ", which has none");
     }
     const JobArrays::Output& output = arrays_.outputs[chunk.array];
-    std::span<std::byte> place = output.bytes.subspan(chunk.index * kChunkBytes);
-    place = place.first(std::min(place.size(), kChunkBytes));
+    const size_t offset = chunk.index * kChunkBytes;
+    const size_t size = std::min(BytesOf(output) - offset, kChunkBytes);
+    const std::span<std::byte> place = packed_ != nullptr ? packed_->Landing(output, offset, size)
+                                                          : output.bytes.subspan(offset, size);
     std::unique_lock lock(mutex_);
     if (chunk.size() != place.size() || claimed_[chunk.array][chunk.index]) {
       return Broken("it sent chunk ", chunk.index, " of '", output.name,
@@ -153,6 +188,7 @@ class StripedTransfer final : public Transfer {
       return absl::DataLossError(
           absl::StrCat("the output '", output.name, "' does not match the server's checksum"));
     }
+    if (packed_ != nullptr) packed_->Unpack(output, offset, size, chunk.array == 0);
     lock.lock();
     received_ += place.size();
     if (received_ == to_receive_) changed_.notify_all();
@@ -160,13 +196,15 @@ class StripedTransfer final : public Transfer {
   }
 
   const JobArrays arrays_;
+  PackedJob* const packed_;
+  BufferPool& pool_;
   std::stop_source attempt_;
   uint64_t to_receive_ = 0;
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  size_t next_input_ = 0;
-  uint64_t next_chunk_ = 0;
+  // For each input.
+  std::vector<uint64_t> next_chunks_;
   std::vector<std::vector<bool>> claimed_;
   uint64_t sent_ = 0;
   uint64_t received_ = 0;
@@ -182,9 +220,9 @@ class StripedTransfer final : public Transfer {
 
 std::unique_ptr<Transfer> NewStripedTransfer(JobArrays arrays, const Endpoint& endpoint,
                                              const CallContext& context, std::stop_source attempt,
-                                             int stripes) {
+                                             int stripes, PackedJob* packed) {
   return std::make_unique<StripedTransfer>(std::move(arrays), endpoint, context, std::move(attempt),
-                                           stripes);
+                                           stripes, packed);
 }
 
 }  // namespace stillvox::client

@@ -19,6 +19,8 @@ class DenoiseResponse;
 
 namespace stillvox::client {
 
+class PackedJob;
+
 inline constexpr size_t kChunkBytes = size_t{1} << 20;
 
 template <typename... Parts>
@@ -37,6 +39,7 @@ struct JobArrays {
     std::span<std::byte> bytes;
     // Whether the bytes are a block of the client's pool, and not the caller's.
     bool pooled = false;
+    VoxelType type = VoxelType::kFloat32;
   };
 
   // In the order of sending.
@@ -68,10 +71,11 @@ class Transfer {
 std::unique_ptr<Transfer> NewStreamTransfer(JobArrays arrays);
 
 // In numbered chunks, on the Denoise stream and on those of `stripes` more connections that reach
-// the job. If one of these fails, it asks `attempt` to stop, as `context.stop` must see.
+// the job. If one of these fails, it asks `attempt` to stop, as `context.stop` must see. Unless
+// `packed` is null, it outlives the transfer, and the job is packed.
 std::unique_ptr<Transfer> NewStripedTransfer(JobArrays arrays, const Endpoint& endpoint,
                                              const CallContext& context, std::stop_source attempt,
-                                             int stripes);
+                                             int stripes, PackedJob* packed);
 
 // In shared memory. An array that lies elsewhere goes through a block of `pool`.
 absl::StatusOr<std::unique_ptr<Transfer>> NewSharedTransfer(const JobArrays& arrays,

@@ -34,25 +34,49 @@ absl::Status CheckStripeChunkBytes(int64_t bytes) {
                                                  " up to ", kMostStripeChunkBytes));
 }
 
+absl::Status CheckMaskRuns(int64_t runs, const JobPlan& plan, bool striped) {
+  if (runs == 0) return absl::OkStatus();
+  if (plan.spec.mask_mode != MaskMode::kProvided || !striped) {
+    return absl::InvalidArgumentError(
+        "mask_runs is set, which needs MASK_MODE_PROVIDED and stripe_chunk_bytes");
+  }
+  const int64_t most = (plan.extent.voxels() + 1) / 2;
+  if (runs <= most) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("mask_runs is ", runs, "; a mask of this shape has at most ", most));
+}
+
+// Whether the voxels outside the mask make no difference to the job.
+bool NeedsOnlyMarkedVoxels(const JobPlan& plan) {
+  const Signature& signature = plan.signature;
+  return signature.takes_mask && signature.denoises() && signature.noise_policy == nullptr &&
+         !plan.measures_scale();
+}
+
 }  // namespace
 
 struct Call::Pending {
   JobPlan plan;
+  // Of a packed job's mask.
+  Region runs;
   std::shared_ptr<const Model> model;
   std::unique_ptr<JobMemory::Lease> memory;
 };
 
 // Voxels go through `upload` and Download::Copy without the lock. The rest needs it.
 struct Call::Active {
-  Active(std::shared_ptr<Job> new_job, int64_t stripe_chunk_bytes, Time now)
+  Active(std::shared_ptr<Job> new_job, int64_t stripe_chunk_bytes, const Region& runs, Time now)
       : job(std::move(new_job)),
-        upload(job->data(), stripe_chunk_bytes > 0 ? stripe_chunk_bytes : kCopyBytes),
-        download(job->data(), stripe_chunk_bytes),
+        upload(job->data(), stripe_chunk_bytes > 0 ? stripe_chunk_bytes : kCopyBytes,
+               job->data().array<MaskRun>(runs)),
+        download(job->data(), stripe_chunk_bytes, job->data().array<const MaskRun>(runs)),
+        packed(runs.bytes > 0),
         accepted(now) {}
 
   const std::shared_ptr<Job> job;
   Upload upload;
   Download download;
+  const bool packed;
   const Time accepted;
   bool received_all = false;
   // For each input, the bytes of the client's array that copies have been started for.
@@ -93,20 +117,20 @@ void Call::OnMessage(int stream, const std::function<absl::Status(Lock&)>& handl
   Advance(std::move(lock));
 }
 
-void Call::OnHeader(absl::StatusOr<JobSpec> spec, int64_t stripe_chunk_bytes) {
+void Call::OnHeader(absl::StatusOr<JobSpec> spec, int64_t stripe_chunk_bytes, int64_t mask_runs) {
   OnMessage(0, [&](Lock&) -> absl::Status {
     if (active_) return absl::InvalidArgumentError("a second header arrived; a stream is one job");
     ABSL_RETURN_IF_ERROR(spec.status());
     ABSL_RETURN_IF_ERROR(CheckStripeChunkBytes(stripe_chunk_bytes));
     stripe_chunk_bytes_ = stripe_chunk_bytes;
-    absl::Status status = RequestAdmission(*std::move(spec));
+    absl::Status status = RequestAdmission(*std::move(spec), mask_runs);
     if (absl::IsResourceExhausted(status)) report_.refusal = Refusal::kTooLarge;
     if (absl::IsUnavailable(status)) report_.refusal = Refusal::kMemory;
     return status;
   });
 }
 
-absl::Status Call::RequestAdmission(JobSpec spec) {
+absl::Status Call::RequestAdmission(JobSpec spec, int64_t mask_runs) {
   if (IsPlainName(spec.request_id)) {
     report_.request_id = spec.request_id;
   } else if (!spec.request_id.empty()) {
@@ -122,8 +146,12 @@ absl::Status Call::RequestAdmission(JobSpec spec) {
   ABSL_ASSIGN_OR_RETURN(JobPlan plan, PlanJob(std::move(spec), info.tiling, info.signature));
   report_.voxels = plan.voxels();
   report_.tiles = plan.tiles();
+  ABSL_RETURN_IF_ERROR(CheckMaskRuns(mask_runs, plan, stripe_chunk_bytes_ > 0));
 
   JobMemory& memory = services_.memory;
+  Region runs{plan.bytes, mask_runs * static_cast<int64_t>(sizeof(MaskRun))};
+  if (!NeedsOnlyMarkedVoxels(plan) || plan.bytes + runs.bytes > memory.capacity()) runs = {};
+  plan.bytes += runs.bytes;
   if (plan.bytes > memory.capacity()) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the job needs ", plan.bytes, " bytes, and the server's --memory-budget is ",
@@ -140,7 +168,7 @@ absl::Status Call::RequestAdmission(JobSpec spec) {
                                                " bytes of memory that this one needs; try again"));
   }
   pending_ =
-      std::make_unique<Pending>(Pending{std::move(plan), std::move(model), std::move(lease)});
+      std::make_unique<Pending>(Pending{std::move(plan), runs, std::move(model), std::move(lease)});
   return absl::OkStatus();
 }
 
@@ -150,7 +178,8 @@ absl::Status Call::Admit() {
   const std::unique_ptr<Pending> pending = std::move(pending_);
   auto job = std::make_shared<Job>(std::move(pending->plan), std::move(pending->memory),
                                    std::move(pending->model), Waker());
-  active_ = std::make_shared<Active>(std::move(job), stripe_chunk_bytes_, services_.clock());
+  active_ = std::make_shared<Active>(std::move(job), stripe_chunk_bytes_, pending->runs,
+                                     services_.clock());
   services_.engine.Add(*active_->job);
   return absl::OkStatus();
 }
@@ -346,10 +375,13 @@ void Call::Advance(Lock lock) {
   if (!progress.status.ok()) Settle(progress.status);
 
   if (CloseFinished(progress.tiles_done)) return;
+  // An image's chunk on a stripe must not overtake the runs that say where it goes.
+  const bool holds_stripes = active_ && active_->upload.awaits_runs() && !streams_[0].input_ended;
   // A failed call goes on reading until its last write ends, because a client that writes
   // everything first would otherwise never come to read it.
   for (Stream& stream : streams_) {
     if (stream.transport == nullptr || stream.reading || stream.input_ended || pending_) continue;
+    if (holds_stripes && &stream != &streams_.front()) continue;
     stream.reading = true;
     stream.transport->Read();
   }
@@ -395,7 +427,8 @@ void Call::StartCopies(int64_t tiles_done) {
       // It keeps the piece's memory.
       const std::shared_ptr<Active> active = active_;
       lock.unlock();
-      absl::Status status = arrays_->Write(piece.output, piece.offset, piece.bytes);
+      absl::Status status =
+          arrays_->Write(piece.output, piece.offset, active->download.BytesOf(piece));
       lock.lock();
       return status;
     });
@@ -436,7 +469,8 @@ std::optional<Response> Call::NextNotice(int stream, const JobProgress& progress
                     .outputs = plan.outputs,
                     .tiles = plan.tiles(),
                     .controls = ControlsOf(plan.spec),
-                    .stripe_key = stripe_chunk_bytes_ > 0 ? stripe_key_ : ""};
+                    .stripe_key = stripe_chunk_bytes_ > 0 ? stripe_key_ : "",
+                    .packed = active_->packed};
   }
   const int64_t done = progress.tiles_done;
   if (plan.tiles() > 1 && done > std::exchange(active_->reported_tiles, done)) {
@@ -461,7 +495,7 @@ void Call::WriteNext(const JobProgress& progress, Lock lock) {
     streams_[i].writing = true;
     Download::Piece piece;
     if (!response) piece = NextPiece(progress.tiles_done);
-    streams_[i].writing_bytes = std::ssize(piece.bytes);
+    streams_[i].writing_bytes = piece.size;
     // Another thread serves the next stream meanwhile.
     if (std::ranges::any_of(streams_ | std::views::drop(i + 1), [&](const Stream& next) {
           return is_free(next) && (!next.announced || has_chunk());

@@ -55,8 +55,10 @@ class Call : public std::enable_shared_from_this<Call> {
   // Makes `transport` a stripe, unless it fails. It sets `stream` before the first read.
   absl::Status Join(Transport& transport, int& stream);
 
-  // Unless `stripe_chunk_bytes` is 0, the job is striped.
-  void OnHeader(absl::StatusOr<JobSpec> spec, int64_t stripe_chunk_bytes = 0);
+  // Unless `stripe_chunk_bytes` is 0, the job is striped. Unless `mask_runs` is 0, it is packed if
+  // its model allows.
+  void OnHeader(absl::StatusOr<JobSpec> spec, int64_t stripe_chunk_bytes = 0,
+                int64_t mask_runs = 0);
   void OnChunk(Input input, std::span<const std::span<const std::byte>> pieces);
   void OnStripeChunk(Input input, const StripeChunk& chunk, int stream);
   // Also ends the input. `arrays` is in use until the transport is closed.
@@ -94,7 +96,7 @@ class Call : public std::enable_shared_from_this<Call> {
   // Runs `handle` for a message that was read, unless the outcome is settled; then goes on.
   void OnMessage(int stream, const std::function<absl::Status(Lock&)>& handle);
   absl::Status CheckOrder(std::string_view message, bool of_striped_job) const;
-  absl::Status RequestAdmission(JobSpec spec);
+  absl::Status RequestAdmission(JobSpec spec, int64_t mask_runs);
   absl::Status Admit();
   // Runs `receive` without the lock, and queues the tiles that it completes.
   absl::Status Receive(Lock& lock, int64_t bytes, absl::FunctionRef<absl::Status(Upload&)> receive);

@@ -5,11 +5,13 @@
 
 namespace stillvox {
 
-Download::Download(const JobData& data, int64_t stripe_chunk_bytes)
+Download::Download(const JobData& data, int64_t stripe_chunk_bytes, std::span<const MaskRun> runs)
     : data_(data),
       plan_(data.plan()),
       stripe_chunk_bytes_(stripe_chunk_bytes),
-      cursors_(plan_.outputs.size()) {}
+      cursors_(plan_.outputs.size()) {
+  if (!runs.empty()) packing_.emplace(runs, plan_.extent.voxels());
+}
 
 int Download::Laggard(int64_t tiles) const {
   int laggard = -1;
@@ -21,7 +23,9 @@ int Download::Laggard(int64_t tiles) const {
 }
 
 int64_t Download::VoxelsFinishedBy(int64_t tiles, const Output& output) const {
-  const int64_t voxels = plan_.SlicesFinishedBy(tiles, output) * plan_.extent.y * plan_.extent.x;
+  if (tiles == 0) return 0;
+  int64_t voxels = plan_.SlicesFinishedBy(tiles, output) * plan_.extent.y * plan_.extent.x;
+  if (packing_) voxels = packing_->MarkedBefore(voxels);
   if (stripe_chunk_bytes_ == 0 || tiles == plan_.tiles()) return voxels;
   return voxels - voxels % (stripe_chunk_bytes_ / VoxelBytes(output.type));
 }
@@ -36,15 +40,25 @@ Download::Piece Download::NextPiece(int64_t tiles) {
       std::min(VoxelsFinishedBy(tiles, output) - cursor.voxel, most / voxel_bytes);
   const int64_t offset = cursor.voxel * voxel_bytes;
   cursor.voxel += voxels;
-  return {index, offset,
-          data_.array<const std::byte>(output.region).subspan(offset, voxels * voxel_bytes)};
+  return {index, offset, voxels * voxel_bytes};
+}
+
+std::span<const std::byte> Download::BytesOf(const Piece& piece) const {
+  const Region& region = plan_.outputs[piece.output].region;
+  return data_.array<const std::byte>(region).subspan(piece.offset, piece.size);
 }
 
 OutputChunk Download::Copy(const Piece& piece) {
-  const size_t size = piece.bytes.size();
-  OutputChunk chunk{piece.output, std::make_unique_for_overwrite<std::byte[]>(size),
-                    std::ssize(piece.bytes)};
-  std::ranges::copy(piece.bytes, chunk.data.get());
+  const auto size = static_cast<size_t>(piece.size);
+  OutputChunk chunk{piece.output, std::make_unique_for_overwrite<std::byte[]>(size), piece.size};
+  if (packing_) {
+    const Output& output = plan_.outputs[piece.output];
+    const int64_t voxel_bytes = VoxelBytes(output.type);
+    packing_->Pack(data_.array<const std::byte>(output.region), voxel_bytes,
+                   piece.offset / voxel_bytes, {chunk.data.get(), size});
+  } else {
+    std::ranges::copy(BytesOf(piece), chunk.data.get());
+  }
   if (stripe_chunk_bytes_ == 0) {
     cursors_[piece.output].checksum.Add({chunk.data.get(), size});
     return chunk;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "proto/checksum.h"
+#include "proto/packing.h"
 #include "server/engine/job_data.h"
 
 namespace stillvox {
@@ -33,20 +34,23 @@ struct OutputChunk {
 // run beside the rest, and for a striped job beside itself.
 class Download {
  public:
-  // Finished bytes of an output, in the job's memory.
+  // Finished bytes of an output, as it is sent.
   struct Piece {
     int output = 0;
     int64_t offset = 0;
-    std::span<const std::byte> bytes;
+    int64_t size = 0;
   };
 
-  // Unless `stripe_chunk_bytes` is 0, every piece but an output's last has that size.
-  Download(const JobData& data, int64_t stripe_chunk_bytes);
+  // Unless `stripe_chunk_bytes` is 0, every piece but an output's last has that size. Unless `runs`
+  // is empty, the outputs are packed; the runs are first read when a tile is done.
+  Download(const JobData& data, int64_t stripe_chunk_bytes, std::span<const MaskRun> runs);
 
   // Whether the first `tiles` tiles give a piece that has not been handed out.
   bool HasPiece(int64_t tiles) const { return Laggard(tiles) >= 0; }
   // Only if HasPiece(tiles).
   Piece NextPiece(int64_t tiles);
+  // In the job's memory. Not for a packed job.
+  std::span<const std::byte> BytesOf(const Piece& piece) const;
   // A chunk is a copy, so that a connection which never drains cannot keep the job's memory.
   OutputChunk Copy(const Piece& piece);
 
@@ -58,7 +62,7 @@ class Download {
 
  private:
   struct Cursor {
-    // Counted through all volumes.
+    // Counted through all volumes, as they are sent.
     int64_t voxel = 0;
     Checksum checksum;
   };
@@ -70,6 +74,7 @@ class Download {
   const JobData& data_;
   const JobPlan& plan_;
   const int64_t stripe_chunk_bytes_;
+  std::optional<Packing> packing_;
   std::vector<Cursor> cursors_;
 };
 

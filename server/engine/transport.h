@@ -28,6 +28,7 @@ struct Accepted {
   std::vector<Control> controls;
   // Empty unless the job is striped.
   std::string stripe_key;
+  bool packed = false;
 };
 
 // A stripe's first message.

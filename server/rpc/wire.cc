@@ -209,6 +209,7 @@ std::string Encode(const Accepted& from) {
   to.set_model_version(from.model_version);
   to.set_tiles(from.tiles);
   to.set_stripe_key(from.stripe_key);
+  to.set_packed(from.packed);
   for (const Control control : from.controls) {
     to.add_controls(ToNumber<v1::Control>(kControls, control, 1));
   }
@@ -269,7 +270,8 @@ void DeliverRequest(std::span<const Bytes> pieces, Call& call) {
   if (!request.ParseFromString(Join(pieces, size))) {
     call.OnBadMessage(NotA("DenoiseRequest", size));
   } else if (request.has_header()) {
-    call.OnHeader(ToSpec(request.header()), request.header().stripe_chunk_bytes());
+    const v1::JobHeader& header = request.header();
+    call.OnHeader(ToSpec(header), header.stripe_chunk_bytes(), header.mask_runs());
   } else if (request.has_stripe_chunk()) {
     DeliverStripeChunk(ToStripeChunk(request.stripe_chunk()), call, 0);
   } else if (request.has_shared_arrays()) {

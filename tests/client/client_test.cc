@@ -59,6 +59,29 @@ struct StuckServer {
   }};
 };
 
+TEST_F(ClientTest, RefusesAPackedJobThatItCannotUnpack) {
+  const std::vector<float> image(size_t{128} * 128 * 128);
+  const std::vector<uint8_t> mask(image.size(), 1);
+  const Job masked{.image = View(image, {128, 128, 128}), .mask = mask};
+  const auto message = [](const Job& job, const std::function<void(v1::JobAccepted&)>& change) {
+    const ScriptedServer server([&](Peer& peer) {
+      return Echo(peer, [&](v1::DenoiseResponse& response) {
+        if (!response.has_accepted()) return;
+        response.mutable_accepted()->set_packed(true);
+        response.mutable_accepted()->set_stripe_key("key");
+        change(*response.mutable_accepted());
+      });
+    });
+    return Connect({server.address()}).Denoise(job).status().ToString();
+  };
+  EXPECT_THAT(message({.image = masked.image}, [](auto&) {}), HasSubstr("did not ask"));
+  EXPECT_THAT(message(masked, [](auto& to) { to.clear_stripe_key(); }), HasSubstr("no stripes"));
+  EXPECT_THAT(message(masked, [](auto& to) { to.mutable_outputs(0)->mutable_shape()->set_z(1); }),
+              HasSubstr("cannot be packed"));
+  EXPECT_THAT(message(masked, [](auto& to) { to.mutable_outputs(0)->set_name("residual"); }),
+              HasSubstr("cannot be packed"));
+}
+
 TEST_F(ClientTest, ReturnsEveryOutputAndReportsProgress) {
   const ScriptedServer server;
   std::vector<float> own(voxels_.size());

@@ -2,7 +2,9 @@
 #include <gmock/gmock.h>
 #include <sys/resource.h>
 
+#include <cstring>
 #include <numeric>
+#include <random>
 
 #include "stillvox/client.h"
 #include "tests/support/test_server.h"
@@ -58,6 +60,67 @@ TEST_F(TransportTest, ALargeJobIsStripedAndReportsAllOfItsBytes) {
     }
     EXPECT_EQ(connections, stripes);
   }
+}
+
+TEST(PackedJobTest, MovesOnlyTheMarkedVoxelsAndGetsTheBitsOfAWholeJob) {
+  using Type = client::VoxelType;
+  const TestServer server({.tiling = {4, 4, 1 << 20}, .shift = 1, .takes_mask = true});
+  const auto striped = *client::Client::Create({.addresses = {server.address()}});
+  const auto single = *client::Client::Create({.addresses = {server.address()}, .stripes = 1});
+  struct Case {
+    Type type;
+    std::vector<client::OutputRequest> outputs;
+    bool packed = true;
+    uint32_t longest_run = 200;
+  };
+  const Case cases[] = {{Type::kFloat32, {}},
+                        {Type::kFloat32, {{"mask", Type::kUint16}, {"denoised"}, {"sigma"}}},
+                        {Type::kInt16, {}},
+                        {Type::kUint16, {}},
+                        {Type::kFloat16, {{"denoised", Type::kFloat16}}},
+                        {Type::kComplex64, {}},
+                        {Type::kFloat32, {{"denoised"}, {"residual"}}, false},
+                        {Type::kFloat32, {{"denoised", Type::kInt16}}, false},
+                        {Type::kFloat32, {}, false, 4}};
+  std::mt19937 random(1);
+  for (const auto& [type, outputs, packed, longest_run] : cases) {
+    const client::Shape shape{67, 65, 67, 1, 32 / client::SizeOf(type)};
+    // It marks an eighth of the image, which is just over one chunk.
+    std::vector<uint8_t> mask;
+    for (uint8_t value = 0; mask.size() < shape.x * shape.y * shape.z / 4; value ^= 5) {
+      mask.insert(mask.end(), 1 + random() % longest_run, value);
+    }
+    mask.resize(shape.x * shape.y * shape.z);
+    // As floats of either width these are small, or now and then NaN or infinite.
+    std::vector<uint16_t> pattern(10'007);
+    for (uint16_t& word : pattern)
+      word = random() % 64 == 0 ? 0xff80 + random() % 2 : random() & 0x9fff;
+    const size_t count = *client::ByteCount(shape, type) / 2;
+    std::vector<uint16_t> words;
+    while (words.size() < count) words.insert(words.end(), pattern.begin(), pattern.end());
+    words.resize(count);
+    const client::Job job{
+        .image = {shape, type, std::as_bytes(std::span(words))}, .mask = mask, .outputs = outputs};
+
+    client::Progress last;
+    const auto result = striped.Denoise(job, {.on_progress = [&](const auto& p) { last = p; }});
+    const auto expected = single.Denoise(job);
+    ASSERT_TRUE(result.ok() && expected.ok()) << result.status() << expected.status();
+    EXPECT_EQ(result->attempts, 1);
+    EXPECT_EQ(last.Fraction(), 1);
+    EXPECT_EQ(last.bytes_sent < 0.6 * job.image.bytes.size(), packed);
+    size_t output_bytes = 0;
+    for (size_t i = 0; i < expected->outputs.size(); ++i) {
+      const std::span<const std::byte> bytes = expected->outputs[i].bytes;
+      ASSERT_EQ(result->outputs[i].bytes.size(), bytes.size());
+      EXPECT_EQ(std::memcmp(result->outputs[i].bytes.data(), bytes.data(), bytes.size()), 0) << i;
+      output_bytes += bytes.size();
+    }
+    EXPECT_EQ(last.bytes_received < 0.6 * output_bytes, packed);
+    EXPECT_EQ(result->non_finite_voxels, expected->non_finite_voxels);
+    EXPECT_EQ(result->non_finite_voxels == 0, type == Type::kInt16 || type == Type::kUint16);
+  }
+  EXPECT_TRUE(server.BecomesIdle());
 }
 
 TEST_F(TransportTest, ArraysMayLieInSharedBuffersOrAnywhere) {

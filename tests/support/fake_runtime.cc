@@ -24,7 +24,7 @@ namespace testing {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_WITH_DEFAULT(FakeModelSpec, name, version, estimates_sigma,
                                                 tiling, shift, rician_shift, mean_gain,
                                                 voxels_per_second, load_seconds, kind,
-                                                supports_controls)
+                                                supports_controls, takes_mask)
 
 namespace {
 
@@ -228,7 +228,8 @@ absl::StatusOr<std::shared_ptr<const Model>> FakeRuntime::LoadModel(
     if (!spec.kind.empty()) return std::make_shared<FakeModel>(spec, kinds_.at(spec.kind));
     const Signature signature{
         .sigma = spec.estimates_sigma ? SigmaUse::kGivenOrEstimated : SigmaUse::kGiven,
-        .noise_policy = residual_unet::RicianUnlessNegative,
+        .takes_mask = spec.takes_mask,
+        .noise_policy = spec.takes_mask ? nullptr : residual_unet::RicianUnlessNegative,
         .supports_coils = spec.supports_controls,
         .supports_g_factor = spec.supports_controls,
         .supports_sigma_scale = spec.supports_controls};

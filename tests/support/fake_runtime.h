@@ -32,6 +32,8 @@ struct FakeModelSpec {
   std::string kind;
   // Adds coils to the result, and takes its estimate times the g-factor and the sigma scale.
   bool supports_controls = false;
+  // Has no noise policy, and claims to ignore what lies outside a mask, so its jobs can be packed.
+  bool takes_mask = false;
 };
 
 // A kind of model that a test defines.
