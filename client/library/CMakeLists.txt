@@ -7,3 +7,5 @@ stillvox_library(stillvox_client
   PUBLIC absl::status absl::status_builder absl::statusor absl::strings absl::time Threads::Threads
   PRIVATE stillvox_checksum stillvox_framing stillvox_proto OpenSSL::SSL)
 target_include_directories(stillvox_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
+# At -O2 its loops over voxels are not vectorised.
+set_source_files_properties(packed_job.cc PROPERTIES COMPILE_OPTIONS -O3)
