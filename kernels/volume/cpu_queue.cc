@@ -1,7 +1,7 @@
-#include <cstring>
 #include <utility>
 
 #include "kernels/common/cpu_scalar.h"
+#include "kernels/volume/host_copy.h"
 #include "kernels/volume/queue.h"
 #include "kernels/volume/steps.h"
 
@@ -41,15 +41,7 @@ class CpuQueue final : public Queue {
  public:
   void Copy(void* to, const Box& to_box, const void* from, const Box& from_box,
             int64_t voxel_bytes) override {
-    const Box box = Intersection(to_box, from_box);
-    if (box.voxels() == 0) return;
-    for (Extent at = box.origin; at.z < box.origin.z + box.extent.z; ++at.z) {
-      for (at.y = box.origin.y; at.y < box.origin.y + box.extent.y; ++at.y) {
-        std::memcpy(static_cast<std::byte*>(to) + to_box.IndexOf(at) * voxel_bytes,
-                    static_cast<const std::byte*>(from) + from_box.IndexOf(at) * voxel_bytes,
-                    box.extent.x * voxel_bytes);
-      }
-    }
+    CopyOnHost(to, to_box, from, from_box, voxel_bytes);
   }
 
   void Run(const Cut& cut) override { RunCut(cut); }

@@ -39,18 +39,58 @@ Voxels VolumeOf(Voxels voxels, int64_t volume) {
   return voxels;
 }
 
+// Arrays of one box, each `step` arrays after the one before.
+template <typename Byte>
+struct Volumes {
+  Byte* data;
+  Box box;
+  int64_t step = 1;
+};
+
+// As Queue::Copy, for `count` pairs of arrays.
+void CopyVolumes(Queue& queue, const Volumes<void>& to, const Volumes<const void>& from,
+                 int64_t count, int64_t voxel_bytes) {
+  const int64_t to_bytes = to.box.voxels() * voxel_bytes;
+  const int64_t from_bytes = from.box.voxels() * voxel_bytes;
+  const bool same_rows =
+      to.box.origin.x == from.box.origin.x && to.box.extent.x == from.box.extent.x;
+  // A slice can then pass for one row, which leaves an axis for the volumes. A GPU's copy steps
+  // over less than 2 GiB.
+  if (count > 1 && same_rows && to.step == 1 && from.step == 1 &&
+      std::max(to_bytes, from_bytes) <= INT32_MAX) {
+    const auto folded = [&](const Box& box) {
+      const auto& [origin, extent] = box;
+      return Box{{origin.y * extent.x, origin.z, 0}, {extent.y * extent.x, extent.z, count}};
+    };
+    return queue.Copy(to.data, folded(to.box), from.data, folded(from.box), voxel_bytes);
+  }
+  for (int64_t i = 0; i < count; ++i) {
+    queue.Copy(static_cast<std::byte*>(to.data) + i * to.step * to_bytes, to.box,
+               static_cast<const std::byte*>(from.data) + i * from.step * from_bytes, from.box,
+               voxel_bytes);
+  }
+}
+
+// Arrays of a box that follow each other are one array of this box.
+Box Stacked(Box box, int64_t count) {
+  box.extent.z *= count;
+  return box;
+}
+
 StagedInput StageInput(const JobData& data, int64_t stack, const Box& box, Queue& queue,
                        std::span<std::byte>& staging) {
   const JobPlan& plan = data.plan();
   const Box volume{{}, plan.extent};
+  const int64_t frames = plan.stack_frames();
   const int64_t channels = plan.signature.input_channels;
   const int64_t voxel_bytes = VoxelBytes(plan.spec.voxel_type);
-  const int64_t volumes = plan.stack_frames() * channels;
-  std::byte* image = Take<std::byte>(staging, volumes * box.voxels() * voxel_bytes).data();
-  for (int64_t i = 0; i < volumes; ++i) {
-    const int64_t from = plan.VolumeIndex(stack, i / channels, i % channels, channels);
-    queue.Copy(image + i * box.voxels() * voxel_bytes, box,
-               VolumeOf(data, plan.input(Input::kImage), from, voxel_bytes), volume, voxel_bytes);
+  const int64_t volume_bytes = box.voxels() * voxel_bytes;
+  std::byte* image = Take<std::byte>(staging, frames * channels * volume_bytes).data();
+  for (int64_t channel = 0; channel < channels; ++channel) {
+    const std::byte* first = VolumeOf(data, plan.input(Input::kImage),
+                                      plan.VolumeIndex(stack, 0, channel, channels), voxel_bytes);
+    CopyVolumes(queue, {image + channel * volume_bytes, box, channels},
+                {first, volume, plan.stacks_per_run() * channels}, frames, voxel_bytes);
   }
   uint8_t* mask = nullptr;
   if (plan.mask.bytes > 0) {
@@ -59,7 +99,7 @@ StagedInput StageInput(const JobData& data, int64_t stack, const Box& box, Queue
   }
   return {{image, plan.spec.voxel_type, box},
           mask,
-          Take<std::byte>(staging, plan.parts() * box.voxels() * kFloat).data()};
+          Take<std::byte>(staging, frames * plan.parts() * box.voxels() * kFloat).data()};
 }
 
 // Makes `finish.box` of every output, and copies it to its place. set_values(finish, plane) says
@@ -68,28 +108,33 @@ template <typename SetValues>
 void FinishOutputs(const JobData& data, int64_t stack, const StagedInput& input, Finish finish,
                    Queue& queue, const SetValues& set_values) {
   const JobPlan& plan = data.plan();
-  finish.output = input.scratch;
   finish.mask = input.mask;
   finish.strength = static_cast<float>(plan.spec.strength);
   finish.input_channels = plan.signature.input_channels;
   const int64_t results = plan.signature.output_channels();
+  const int64_t first_frame = plan.BorrowedFrames(stack);
   for (const Output& output : plan.outputs) {
     finish.kind = output.kind;
     finish.type = output.type;
     const int64_t voxel_bytes = VoxelBytes(output.type);
-    for (int64_t i = plan.BorrowedFrames(stack) * output.channels;
-         i < plan.stack_frames() * output.channels; ++i) {
-      const int64_t frame = i / output.channels;
-      const int64_t channel = i % output.channels;
-      finish.input = VolumeOf(input.image,
-                              output.kind == OutputKind::kMap ? frame * finish.input_channels : i);
-      set_values(finish, output.kind == OutputKind::kSigma
-                             ? plan.stack_frames() * results + i
-                             : frame * results + output.first_channel + channel);
-      queue.Run(finish);
-      const int64_t to = plan.VolumeIndex(stack, frame, channel, output.channels);
-      queue.Copy(VolumeOf(data, output.region, to, voxel_bytes), {{}, plan.extent}, finish.output,
-                 finish.box, voxel_bytes);
+    for (int64_t channel = 0; channel < output.channels; ++channel) {
+      finish.output = input.scratch;
+      for (int64_t frame = first_frame; frame < plan.stack_frames(); ++frame) {
+        const int64_t i = frame * output.channels + channel;
+        finish.input = VolumeOf(
+            input.image, output.kind == OutputKind::kMap ? frame * finish.input_channels : i);
+        set_values(finish, output.kind == OutputKind::kSigma
+                               ? plan.stack_frames() * results + i
+                               : frame * results + output.first_channel + channel);
+        queue.Run(finish);
+        finish.output += finish.box.voxels() * voxel_bytes;
+      }
+      const int64_t to = plan.VolumeIndex(stack, first_frame, channel, output.channels);
+      CopyVolumes(queue,
+                  {VolumeOf(data, output.region, to, voxel_bytes),
+                   {{}, plan.extent},
+                   plan.stacks_per_run() * output.channels},
+                  {input.scratch, finish.box}, plan.stack_frames() - first_frame, voxel_bytes);
     }
   }
 }
@@ -103,7 +148,7 @@ const float* PlaneOf(std::span<const TileTask> tasks, int64_t part, int64_t plan
   return task.result().data() + (part - task.part) * results + at;
 }
 
-// A seam's values, for each part and plane.
+// A seam's values: from each of its tiles, an array of its box for each part and plane.
 std::span<float> Stored(const JobData& data, int64_t stack, const Seam& seam) {
   const JobPlan& plan = data.plan();
   const int64_t arrays = plan.parts() * plan.planes();
@@ -177,12 +222,17 @@ void StagedTile::CutImage(TileTask& task, std::span<std::byte>& staging) const {
   if (!signature.denoises()) task.maps = values.first(signature.output_channels() * per_channel);
 
   const int64_t volumes = task.frames * signature.input_channels;
+  const int64_t at_once = box == tile_.box ? volumes : 1;
+  for (int64_t i = 0; i < task.parts * volumes; i += at_once) {
+    Voxels input = VolumeOf(input_.image, i % volumes);
+    input.box = Stacked(input.box, at_once);
+    const int part = task.part + static_cast<int>(i / volumes);
+    queue_.Run(Cut{input, part, Stacked(box, at_once), &task.image[i * box.voxels()]});
+  }
+  // The count is at least that of this tile, and filling changes nothing in one without holes.
+  if (signature.takes_holes || data_.non_finite_voxels() == 0) return;
   for (int64_t i = 0; i < task.parts * volumes; ++i) {
     float* image = &task.image[i * box.voxels()];
-    const int part = task.part + static_cast<int>(i / volumes);
-    queue_.Run(Cut{VolumeOf(input_.image, i % volumes), part, box, image});
-    // The count is at least that of this tile, and filling changes nothing in one without holes.
-    if (signature.takes_holes || data_.non_finite_voxels() == 0) continue;
     if (signature.takes_mask && input_.mask != nullptr) {
       queue_.Run(Exclude{box, image, input_.mask, tile_.box});
     }
@@ -253,11 +303,17 @@ void StagedTile::Store(std::span<const TileTask> done) const {
 
   if (plan.seams.bytes == 0 || done.empty()) return;
   // What a crop leaves out of a seam keeps stale values, but no voxel of the mask lies there.
+  const int64_t results = plan.stack_frames() * plan.signature.output_channels();
   for (const Seam& seam : plan.grid.seams(tile_.slab, tile_.index)) {
     const std::span<float> stored = Stored(data_, tile_.stack, seam);
-    for (int64_t array = 0; array < plan.parts() * plan.planes(); ++array) {
-      queue_.Copy(&stored[array * seam.values() + seam.place * seam.box.voxels()], seam.box,
-                  PlaneOf(done, array / plan.planes(), array % plan.planes()), live_.box, kFloat);
+    const auto store = [&](int64_t part, int64_t plane, int64_t count) {
+      const int64_t array = (seam.place * plan.parts() + part) * plan.planes() + plane;
+      CopyVolumes(queue_, {&stored[array * seam.box.voxels()], seam.box},
+                  {PlaneOf(done, part, plane), live_.box}, count, kFloat);
+    };
+    for (int64_t part = 0; part < plan.parts(); ++part) {
+      store(part, 0, results);
+      if (plan.returns_sigma()) store(part, results, plan.planes() - results);
     }
   }
 }
@@ -276,11 +332,11 @@ void BlendSeamsBelow(const JobData& data, int64_t index, Queue& queue,
     float* values = Take<float>(room, all.voxels()).data();
     queue.Copy(values, all, stored.data(), all, kFloat);
     const Finish blend{.box = seam.box,
-                       .values_box = seam.box,
-                       .part_stride = plan.planes() * seam.values(),
+                       .values_box = Stacked(seam.box, plan.parts() * plan.planes()),
+                       .part_stride = plan.planes() * seam.box.voxels(),
                        .tiles = seam.tiles};
     FinishOutputs(data, tile.stack, input, blend, queue, [&](Finish& finish, int64_t plane) {
-      finish.values = values + plane * seam.values();
+      finish.values = values + plane * seam.box.voxels();
     });
   }
 }

@@ -22,8 +22,8 @@ int64_t StagingBytes(const BatchLimits& limits);
 // Waits for the queue. UNAVAILABLE means that its device is lost.
 absl::Status WaitFor(kernels::volume::Queue& queue);
 
-// A box of a job's inputs in staging memory, as they were sent, with room for one volume of an
-// output.
+// A box of a job's inputs in staging memory, as they were sent, with room for one channel of an
+// output in every frame.
 struct StagedInput {
   kernels::volume::Voxels image;
   // Null if the job has none.

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "kernels/volume/host_copy.h"
 #include "kernels/volume/queue.h"
 
 #ifdef STILLVOX_WITH_CUDA
@@ -141,6 +142,46 @@ TEST_P(QueueTest, CopiesWhatTwoBoxesShareWhetherOrNotPagesAreLocked) {
       if (Intersection(box, {{i % 6, i / 6 % 5, i / 30}, {1, 1, 1}}).voxels()) expected[i] = i + 1;
     }
     ASSERT_EQ(back, expected) << trial;
+  }
+}
+
+TEST_P(QueueTest, CopiesKeepTheirOrderThroughMoreThanABounceBuffer) {
+  const Box host{{}, {301, 203, 170}};
+  const Box inner{{1, 2, 3}, {299, 200, 160}};
+  const Box outer{{0, 1, 2}, {301, 202, 165}};
+  std::vector<int32_t> volume(host.voxels()), middle(volume.size()), back(volume.size());
+  std::iota(volume.begin(), volume.end(), 1);
+  int32_t* first = device_.Put(std::vector<int32_t>(inner.voxels()));
+  int32_t* second = device_.Put(std::vector<int32_t>(outer.voxels(), -1));
+  Queue& queue = *device_.queue;
+  queue.Copy(first, inner, volume.data(), host, 4);
+  queue.Copy(middle.data(), host, first, inner, 4);
+  queue.Copy(second, outer, middle.data(), host, 4);
+  queue.Copy(back.data(), host, second, outer, 4);
+  ASSERT_EQ(queue.Wait().error, "");
+  for (int64_t i = 0; i < host.voxels(); ++i) {
+    const Box voxel{{i % 301, i / 301 % 203, i / 301 / 203}, {1, 1, 1}};
+    if (Intersection(inner, voxel).voxels() == 0) volume[i] = 0;
+  }
+  EXPECT_TRUE(back == volume);
+}
+
+TEST(PiecesTest, AreSmallEnoughAndHoldEachVoxelOnce) {
+  std::mt19937 random(3);
+  const auto up_to = [&](int most) { return static_cast<int64_t>(1 + random() % most); };
+  for (int trial = 0; trial < 500; ++trial) {
+    const Box box{{up_to(5), up_to(5), up_to(5)}, {up_to(9), up_to(9), up_to(9)}};
+    const int64_t most = up_to(trial % 2 == 0 ? 12 : 800);
+    const std::vector<int> ones(most, 1);
+    std::vector<int> marks(box.voxels());
+    int64_t voxels = 0;
+    ForEachPiece(box, most, [&](const Box& piece) {
+      ASSERT_LE(piece.voxels(), most);
+      CopyOnHost(marks.data(), box, ones.data(), piece, sizeof(int));
+      voxels += piece.voxels();
+    });
+    ASSERT_EQ(voxels, box.voxels()) << trial;
+    ASSERT_EQ(std::ranges::count(marks, 1), voxels) << trial;
   }
 }
 

@@ -5,11 +5,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <latch>
 #include <numeric>
 
 #include "tests/support/call_harness.h"
 #include "tests/support/eventually.h"
+#include "tests/support/late_queue.h"
 
 namespace stillvox::testing {
 namespace {
@@ -44,6 +46,62 @@ TEST(StagedTileTest, TheMostDemandingTilesAndSeamsFitTheirStagingMemory) {
       BlendSeamsBelow(data, index, *queue, staging);
     }
   }
+}
+
+class CountingQueue : public LateQueue {
+ public:
+  CountingQueue() : LateQueue([](Outcome&) {}) {}
+
+  void Copy(void* to, const Box& to_box, const void* from, const Box& from_box,
+            int64_t voxel_bytes) override {
+    ++copies;
+    LateQueue::Copy(to, to_box, from, from_box, voxel_bytes);
+  }
+
+  int64_t copies = 0;
+};
+
+// The model negates each value, and reports the real parts as its sigma.
+TEST(StagedTileTest, ASeriesOfWholeRowsMovesAllOfItsFramesInEachCopy) {
+  const JobSpec spec{.x = 30,
+                     .y = 70,
+                     .z = 40,
+                     .frames = 33,
+                     .voxel_type = VoxelType::kComplex64,
+                     .outputs = {{"denoised"}, {"sigma"}},
+                     .frame_mode = FrameMode::kJoint};
+  const JobPlan plan =
+      *PlanJob(spec, {4, 4, 32768}, {.takes_complex = true, .supports_joint_frames = true});
+  ASSERT_GT(plan.grid.slabs(), 1);
+  ASSERT_GT(plan.grid.tiles_per_slab(), 1);
+  FakeClock clock;
+  JobMemory memory(256 << 20, clock.clock());
+  auto lease = memory.Request(plan.bytes, false, nullptr);
+  ASSERT_TRUE(lease->Map().ok());
+  const JobData data(plan, std::move(lease));
+  const std::span<float> image = data.array<float>(plan.input(Input::kImage));
+  std::iota(image.begin(), image.end(), 1.0F);
+
+  CountingQueue queue;
+  std::vector<std::byte> staging(StagingBytes({2 * plan.stack_frames() * 32768, 1}));
+  for (int64_t index = 0; index < plan.tiles(); ++index) {
+    queue.copies = 0;
+    std::span<std::byte> rest = staging;
+    const StagedTile tile(data, index, Pass::kMain, NoiseModel::kGaussian, queue, rest);
+    queue.CatchUp();
+    const TileTask& task = tile.tasks()[0];
+    std::ranges::copy(task.image.first(task.applied_sigma.size()), task.applied_sigma.begin());
+    for (float& value : task.image) value = -value;
+    tile.Store(tile.tasks());
+    BlendSeamsBelow(data, index, queue, staging);
+    ASSERT_TRUE(WaitFor(queue).ok());
+    // The tile and two outputs, four arrays to each of eight seams, and four for each of three.
+    EXPECT_LE(queue.copies, 3 + 4 * 8 + 4 * 3);
+  }
+  EXPECT_TRUE(std::ranges::equal(data.array<float>(plan.outputs[0].region), image, {}, {},
+                                 std::negate<float>()));
+  const std::span<const float> sigma = data.array<float>(plan.outputs[1].region);
+  for (size_t i = 0; i < sigma.size(); ++i) ASSERT_EQ(sigma[i], image[2 * i]) << i;
 }
 
 // One worker and two tiles. It waits for the first, for that tile's seams (it has none), for the
