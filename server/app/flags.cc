@@ -150,7 +150,7 @@ void AddFlags(CLI::App& app, Settings& s) {
   add("--workers-per-device", Count(s.engine.workers_per_device, 64),
       "Batches in flight on each device [as many as fit on a GPU, up to 3; 1 on the CPU]");
   add("--max-batch-voxels", Count<int64_t>(s.engine.batch.voxels, 1 << 26),
-      "The most voxels in a batch of several tiles [2097152 on a GPU, 262144 on the CPU]");
+      "The most voxels in a batch of several tiles [4194304 on a GPU, 262144 on the CPU]");
   add("--max-batch-tiles", Count<int64_t>(s.engine.batch.tiles, 4096),
       "The most tiles in a batch; 1 turns batching off [32]");
   add("--watchdog-timeout", Duration(s.engine.watchdog_timeout),

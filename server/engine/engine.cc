@@ -18,8 +18,12 @@ struct DeviceDefaults {
 
 // On a GPU one worker uploads and one downloads while the third computes. The CPU's backend uses
 // every core by itself, and gains nothing from a large batch.
-constexpr DeviceDefaults kGpu{3, {2 << 20, 32}, Seconds(20)};
+constexpr DeviceDefaults kGpu{3, {4 << 20, 32}, Seconds(20)};
 constexpr DeviceDefaults kCpu{1, {256 << 10, 32}, Seconds(900)};
+
+// This many batches keep a GPU busy, and each has a cost whatever its size. A further one therefore
+// waits until it is full or one of them ends, unless it is urgent.
+constexpr int kBatchesThatBusyAGpu = 2;
 
 // A backend's first run loads libraries and chooses algorithms.
 constexpr Seconds kLeastChoreTimeout(180);
@@ -147,7 +151,8 @@ void Engine::Requeue(Job& job) {
   }
   if (job.offered_ <= job.ready) return;
   queue_.Offer(job, job.offered_);
-  work_or_stop_.notify_one();
+  // The worker of a busy GPU may leave the tiles to another's.
+  work_or_stop_.notify_all();
 }
 
 JobProgress Engine::Progress(const Job& job) const {
@@ -166,16 +171,30 @@ JobProgress Engine::Progress(const Job& job) const {
 
 void Engine::Loop(Worker& worker) {
   std::unique_lock lock(mutex_);
+  const Device& device = devices_[worker.device];
+  const bool is_gpu = runtime_->is_gpu(worker.device);
+  const auto should_start = [&] {
+    if (queue_.tiles() == 0) return false;
+    if (!is_gpu || device.running < kBatchesThatBusyAGpu) return true;
+    int64_t voxels = 0;
+    for (const Job* job : jobs_) {
+      if (job->next == job->ready) continue;
+      const JobPlan& plan = *job->plan;
+      const int64_t size = plan.SizeOf(plan.tile(job->next));
+      voxels += size * (job->ready - job->next);
+      if (voxels + size > device.batch.voxels) return true;
+      if (plan.spec.priority == Priority::kUrgent) return true;
+    }
+    return queue_.tiles() >= device.batch.tiles;
+  };
   while (true) {
-    work_or_stop_.wait(lock, [&] { return stopping_ || worker.has_chore || queue_.tiles() > 0; });
+    work_or_stop_.wait(lock, [&] { return stopping_ || worker.has_chore || should_start(); });
     if (stopping_) return;
     if (worker.has_chore) {
-      if (queue_.tiles() > 0) work_or_stop_.notify_one();
       RunChore(worker, lock);
       continue;
     }
     std::vector<Work> batch = TakeBatch(worker);
-    if (queue_.tiles() > 0) work_or_stop_.notify_one();
     lock.unlock();
     Compute(worker, batch);
     Complete(worker, std::move(batch));
@@ -281,6 +300,7 @@ void Engine::CountBusy(Device& device, int change) {
   }
   device.changed = now;
   device.running += change;
+  if (change < 0 && queue_.tiles() > 0) work_or_stop_.notify_all();
 }
 
 void Engine::RunStep(Worker& worker, Job& job, std::unique_lock<std::mutex>& lock,

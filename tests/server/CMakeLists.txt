@@ -1,7 +1,7 @@
 # Links no gRPC, so that it can run under TSan.
 stillvox_test(server_core_test
-  SOURCES call_test.cc core_test.cc packing_test.cc schedule_test.cc series_test.cc
-          staged_tile_test.cc transfer_test.cc volume_test.cc
+  SOURCES batching_test.cc call_test.cc core_test.cc packing_test.cc schedule_test.cc
+          series_test.cc staged_tile_test.cc transfer_test.cc volume_test.cc
   LIBRARIES stillvox_fake_runtime)
 
 stillvox_test(device_choice_test SOURCES device_choice_test.cc
