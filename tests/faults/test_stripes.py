@@ -5,6 +5,7 @@ import itertools
 import socket
 import threading
 import time
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -64,6 +65,13 @@ def _carry(source, target, is_stripe, spoil):
         target.shutdown(socket.SHUT_RDWR)
 
 
+@pytest.fixture(params=["direct", "grpcio"])
+def either_way(request, monkeypatch):
+    """Python's stripes go through grpcio where TLS or a proxy is in use."""
+    if request.param == "grpcio":
+        monkeypatch.setattr("stillvox._direct_call.can_reach", lambda *_, **__: False)
+
+
 def stripes_of(server):
     server.wait_until_idle()
     return [call.get("stripes", 0) for call in server.events("call") if call["status"] == "OK"]
@@ -91,6 +99,7 @@ def test_an_older_server_gets_one_stream():
     assert np.array_equal(result.maps["denoised"], expected(IMAGE))
 
 
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize(("replicas", "stripes"), [(2, 1), (4, 0)])
 def test_behind_a_balancer_only_the_stripes_that_reach_the_job_carry_it(
     fake_server, replicas, stripes
@@ -114,6 +123,7 @@ def flip_a_bit(data):
     return data[:5000] + bytes([data[5000] ^ 1]) + data[5001:]
 
 
+@pytest.mark.usefixtures("either_way")
 @pytest.mark.parametrize("spoil", [flip_a_bit, lambda _: None], ids=["damaged", "cut"])
 def test_a_job_whose_stripe_fails_is_sent_again_without_stripes(fake_server, bin_dir, spoil):
     # Most of the result is then ready at once, which is more than one socket holds.
@@ -140,6 +150,35 @@ def test_stripes_work_with_tls_and_tokens(fake_server, bin_dir, pki, tmp_path): 
         assert np.array_equal(client.denoise(IMAGE), IMAGE + 1)
     run_load(bin_dir, server.address, *JOB, "--tls-ca", pki / "ca.pem", *token, "--stripes", 2)
     assert stripes_of(server) == [3, 1, 1]
+
+
+def test_direct_stripes_carry_the_token_and_leave_no_socket_open(fake_server, tmp_path):
+    def sockets():
+        return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
+
+    (tmp_path / "token").write_text("secret-of-sixteen-letters\n")
+    server = fake_server("--token-file", tmp_path / "token", model=MODEL)
+    with stillvox.Client(server.address, token_file=tmp_path / "token") as client:
+        client.models()
+        before = sockets()
+        assert client.run(IMAGE).connections == 4
+        assert sockets() <= before
+
+
+@pytest.mark.usefixtures("either_way")
+def test_a_striped_job_ends_at_its_deadline_or_with_its_server(fake_server):
+    server = fake_server("--max-batch-tiles", 1, model={"voxels_per_second": 5e5})
+
+    def kill(progress):
+        if progress.tiles_done:
+            server.process.kill()
+
+    with stillvox.Client(server.address, retry=stillvox.Retry(max_attempts=1)) as client:
+        with pytest.raises(stillvox.StillvoxError, match="DEADLINE_EXCEEDED"):
+            client.denoise(IMAGE, timeout=0.5)
+        server.wait_until_idle()
+        with pytest.raises(stillvox.StillvoxError, match="UNAVAILABLE"):
+            client.denoise(IMAGE, progress=kill)
 
 
 def test_a_stripe_needs_the_token_and_the_key(fake_server, tmp_path):
@@ -176,6 +215,7 @@ def test_a_bad_chunk_size_is_named(fake_server, size):
     )
 
 
+@pytest.mark.usefixtures("either_way")
 def test_an_input_that_cannot_be_sent_or_an_interrupt_ends_every_stripe(fake_server):
     server, huge = fake_server(model=MODEL), IMAGE.astype("f8")
     huge[-1, -1, -1] = 1e300

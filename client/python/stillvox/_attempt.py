@@ -17,7 +17,14 @@ from stillvox import _arrays, _wire
 from stillvox._arrays import VOXEL_TYPES, Array
 from stillvox._job import CONTROLS, NOISE_MODELS, Job
 from stillvox._socket import SocketCall
-from stillvox._transfers import SharedTransfer, StreamTransfer, StripedTransfer, Transfer, broken
+from stillvox._transfers import (
+    CALL_ERRORS,
+    SharedTransfer,
+    StreamTransfer,
+    StripedTransfer,
+    Transfer,
+    broken,
+)
 from stillvox._types import Progress, Result, StillvoxError
 
 _Response = _wire.message_class("DenoiseResponse")
@@ -69,7 +76,7 @@ class Attempt:
         job, answered = self._job, threading.Event()
         striped = len(connections) > 1 and job.inputs[-1].size >= _LEAST_STRIPED_BYTES
 
-        def requests() -> Iterator[bytes]:
+        def requests() -> Iterator[bytes | _wire.Parts]:
             yield job.header(_wire.STRIPE_CHUNK_BYTES if striped else 0)
             # Waiting costs one round trip, and makes a refusal cost no upload.
             answered.wait()
@@ -95,7 +102,7 @@ class Attempt:
         except grpc.RpcError as error:
             cause = self._transfer and self._transfer.error
             # A stripe's error is the cause only if it is what cancelled this stream.
-            if not cause or (isinstance(cause, grpc.RpcError) and not stream.cancelled()):
+            if not cause or (isinstance(cause, CALL_ERRORS) and not stream.cancelled()):
                 raise
             raise cause from error
         finally:

@@ -19,7 +19,7 @@ import numpy as np
 from google.protobuf import wrappers_pb2
 from numpy.typing import NDArray
 
-from stillvox import _arrays, _grids, _socket, _tls, _wire
+from stillvox import _arrays, _direct_call, _grids, _socket, _tls, _wire
 from stillvox._attempt import Attempt
 from stillvox._job import Job, layout_of, refuse_phase
 from stillvox._phase import PhasePair
@@ -61,11 +61,12 @@ class _Endpoint:
         if self.shares_memory:
             return
         self._options = dict(_CHANNEL_OPTIONS)
-        if address.startswith(("127.", "localhost:", "[::1]:")):
+        if local := address.startswith(("127.", "localhost:", "[::1]:")):
             self._options["grpc.enable_http_proxy"] = 0
         if tls and tls.server_name:
             self._options["grpc.ssl_target_name_override"] = tls.server_name
         self._credentials = _tls.credentials(tls) if tls else None
+        self._direct = tls is None and _direct_call.can_reach(address, may_use_proxy=not local)
         self.channel()
 
     def channel(self, stripe: int = 0) -> grpc.Channel:
@@ -80,6 +81,19 @@ class _Endpoint:
             if self._channels.setdefault(stripe, channel) is not channel:
                 channel.close()
         return self._channels[stripe]
+
+    def start_stream(
+        self,
+        stripe: int,
+        method: str,
+        requests: Iterator[Any],
+        timeout: float | None,
+        metadata: _Metadata,
+    ) -> Any:  # noqa: ANN401
+        if stripe and self._direct:
+            return _direct_call.DirectCall(self.address, method, requests, timeout, metadata)
+        call: Any = self.channel(stripe).stream_stream(method, _wire.serialize)
+        return call(requests, timeout=timeout, metadata=metadata)
 
     def open_socket(
         self, method: str, timeout: float | None, metadata: _Metadata
@@ -119,10 +133,10 @@ class _Try:
     request_id: str | None = None
 
     def start_stream(
-        self, stripe: int, method: str, requests: Iterator[bytes], metadata: _Metadata = ()
+        self, stripe: int, method: str, requests: Iterator[Any], metadata: _Metadata = ()
     ) -> Any:  # noqa: ANN401
-        call: Any = self.endpoint.channel(stripe).stream_stream(f"/{_wire.SERVICE}/{method}")
-        return call(requests, timeout=self.timeout, metadata=(*self.metadata, *metadata))
+        method, metadata = f"/{_wire.SERVICE}/{method}", (*self.metadata, *metadata)
+        return self.endpoint.start_stream(stripe, method, requests, self.timeout, metadata)
 
 
 def _describe(error: Any) -> tuple[str, str, float | None]:  # noqa: ANN401

@@ -13,10 +13,15 @@ import xxhash
 
 from stillvox import _arrays, _shared_memory, _wire
 from stillvox._arrays import Array
+from stillvox._direct_call import DirectCallError
 from stillvox._types import StillvoxError
 
 _Request = _wire.message_class("DenoiseRequest")
 _StripeResponse = _wire.message_class("StripeResponse")
+
+_Opener = Callable[[Iterator[_wire.Parts]], Any]
+# How a stream can end, as opposed to a fault in what it carries.
+CALL_ERRORS = grpc.RpcError, DirectCallError
 
 IMAGE, SIGMA_MAP, MASK, G_FACTOR = 1, 2, 3, 4
 _CHECKSUM_FIELDS = {
@@ -60,7 +65,7 @@ class Transfer:
         self.error: Exception | None = None
         """What went wrong on another thread."""
 
-    def requests(self) -> Iterator[bytes]:
+    def requests(self) -> Iterator[bytes | _wire.Parts]:
         """The Denoise stream's messages after the header, drawn on a thread of gRPC's."""
         raise NotImplementedError
 
@@ -187,9 +192,7 @@ class StripedTransfer(Transfer):
         self._closed = False
         self._cancel: Callable[[], object] = lambda: None
 
-    def start(
-        self, openers: Sequence[Callable[[Iterator[bytes]], Any]], cancel: Callable[[], object]
-    ) -> None:
+    def start(self, openers: Sequence[_Opener], cancel: Callable[[], object]) -> None:
         """Each opener starts a Stripe call with its requests. `cancel` ends the Denoise stream."""
         self._cancel, self._running = cancel, len(openers)
         for opener in openers:
@@ -197,10 +200,10 @@ class StripedTransfer(Transfer):
             thread.start()
             self._threads.append(thread)
 
-    def _run_stripe(self, opener: Callable[[Iterator[bytes]], Any]) -> None:
+    def _run_stripe(self, opener: _Opener) -> None:
         answered, joined = threading.Event(), False
 
-        def requests() -> Iterator[bytes]:
+        def requests() -> Iterator[_wire.Parts]:
             answered.wait()
             if joined:
                 yield from self.requests()
@@ -212,18 +215,17 @@ class StripedTransfer(Transfer):
                 if self._closed:
                     stream.cancel()
             for message in stream:
-                if self.take_chunk(message):
-                    continue
-                response = _StripeResponse.FromString(message)
-                if response.HasField("stripe_chunk"):
-                    self.on_chunk(response)
-                elif response.HasField("joined"):
-                    joined = True
-                    answered.set()
-                    with self._changed:
-                        self.connections += 1
+                if not self.take_chunk(message):
+                    response = _StripeResponse.FromString(bytes(message))
+                    if response.HasField("stripe_chunk"):
+                        self.on_chunk(response)
+                    elif response.HasField("joined"):
+                        joined = True
+                        with self._changed:
+                            self.connections += 1
+                answered.set()
         except Exception as error:
-            if joined or not isinstance(error, grpc.RpcError):
+            if joined or not isinstance(error, CALL_ERRORS):
                 self._fail(error)
         finally:
             answered.set()
@@ -237,7 +239,7 @@ class StripedTransfer(Transfer):
                 self.error = error
         self._cancel()
 
-    def requests(self) -> Iterator[bytes]:
+    def requests(self) -> Iterator[_wire.Parts]:
         while not self._closed:
             try:
                 with self._cutting:

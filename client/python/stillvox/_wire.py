@@ -11,7 +11,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from importlib import resources
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -53,12 +53,20 @@ _address_of_bytes = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)(
 )
 
 
+class Parts(NamedTuple):
+    """A message whose contiguous data have not been copied to its head."""
+
+    head: bytes
+    data: NDArray[np.uint8]
+
+
 def message_class(name: str) -> Any:  # noqa: ANN401
     """The class of a message in denoise.proto."""
     return _CLASSES[name]
 
 
-def _varints(*values: int) -> bytes:
+def varints(*values: int) -> bytes:
+    """Seven bits a byte, lowest first."""
     encoded = bytearray()
     for value in values:
         while value >= 0x80:
@@ -70,8 +78,8 @@ def _varints(*values: int) -> bytes:
 
 def encode_chunk(array: int, data: memoryview) -> bytes:
     """A DenoiseRequest that holds an InputChunk, with one copy where Protobuf makes three."""
-    fields = _varints(_ARRAY, array, _DATA, len(data))
-    return b"".join((_varints(_REQUEST_CHUNK, len(fields) + len(data)), fields, data))
+    fields = varints(_ARRAY, array, _DATA, len(data))
+    return b"".join((varints(_REQUEST_CHUNK, len(fields) + len(data)), fields, data))
 
 
 def checksum(data: Any) -> int:  # noqa: ANN401
@@ -81,11 +89,18 @@ def checksum(data: Any) -> int:  # noqa: ANN401
     return state.intdigest()
 
 
-def encode_stripe_chunk(array: int, index: int, data: NDArray[np.uint8]) -> bytes:
-    """A message that holds a StripeChunk of contiguous data, made while other threads run."""
+def encode_stripe_chunk(array: int, index: int, data: NDArray[np.uint8]) -> Parts:
+    """A message that holds a StripeChunk."""
     stamp = _STAMP.pack(_INDEX, index, _CHECKSUM, checksum(data))
-    fields = _varints(_ARRAY, array) + stamp + _varints(_STRIPE_DATA, len(data))
-    head = _varints(_STRIPE_CHUNK, len(fields) + len(data)) + fields
+    fields = varints(_ARRAY, array) + stamp + varints(_STRIPE_DATA, len(data))
+    return Parts(varints(_STRIPE_CHUNK, len(fields) + len(data)) + fields, data)
+
+
+def serialize(request: bytes | Parts) -> bytes:
+    """The message in one piece, made while other threads run."""
+    if isinstance(request, bytes):
+        return request
+    head, data = request
     message: bytes = _new_bytes(None, len(head) + len(data))
     address = _address_of_bytes(message)
     ctypes.memmove(address, head, len(head))
@@ -94,7 +109,7 @@ def encode_stripe_chunk(array: int, index: int, data: NDArray[np.uint8]) -> byte
 
 
 class _Reader:
-    def __init__(self, message: bytes) -> None:
+    def __init__(self, message: bytes | memoryview) -> None:
         self._message = message
         self._position = 0
 
@@ -107,7 +122,7 @@ class _Reader:
                 return value
         return -1
 
-    def take(self, size: int) -> bytes:
+    def take(self, size: int) -> bytes | memoryview:
         self._position += size
         return self._message[self._position - size : self._position]
 
@@ -129,7 +144,7 @@ def decode_chunk(message: bytes) -> tuple[int, memoryview] | None:
     return (output, reader.rest()) if tag == _DATA and reader.length_reaches_end() else None
 
 
-def decode_stripe_chunk(message: bytes) -> tuple[int, int, int, memoryview] | None:
+def decode_stripe_chunk(message: bytes | memoryview) -> tuple[int, int, int, memoryview] | None:
     """The four fields of a message's StripeChunk, if it has them all, in order."""
     reader = _Reader(message)
     if reader.varint() != _STRIPE_CHUNK or not reader.length_reaches_end():
