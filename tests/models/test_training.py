@@ -18,6 +18,7 @@ from stillvox_models.adaptive.denoiser import AdaptiveDenoiser
 from stillvox_models.denoiser import Denoiser
 from stillvox_models.layers import Convolution, half_precision
 from stillvox_models.training.anatomy import Anatomy, Scan, read_notes
+from stillvox_models.training.artefacts import add_texture
 from stillvox_models.training.examples import Batch, draw_batch
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.losses import denoising_loss
@@ -155,7 +156,8 @@ def test_signed_examples_are_gaussian_and_keep_their_anatomy(tmp_path, device):
     share = (batch.clean < 0).sum((1, 2, 3, 4)) / batch.live.sum((1, 2, 3, 4))
     assert (share == 1).sum() > 5 and ((share > 0.1) & (share < 0.9)).sum() > 1
     assert not batch.coils.flatten()[share > 0].any()
-    assert batch.foreground[batch.clean < 0].float().mean() > 0.95
+    counted = (batch.clean < 0) & (batch.foreground | batch.air)
+    assert batch.foreground[counted].float().mean() > 0.99
 
 
 def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
@@ -170,6 +172,24 @@ def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
     denoising_loss(denoised, batch).backward()
     scattered, biased, empty = denoised.grad.flatten(1).norm(dim=1)
     assert 0 < biased < 0.2 * scattered and empty == 0
+
+
+def test_an_error_costs_more_where_it_leaves_the_anatomy_worse_than_it_came():
+    torch.manual_seed(0)
+    ones, flags = torch.ones(1, 1, 16, 16, 16), torch.zeros(1, 1, 1, 1, 1)
+    noise, miss = 0.1 * torch.randn(2, *ones.shape)
+    batch = Batch(ones, ones + noise, ones, ones > 0, ones < 0, flags, 0.1 * ones, *[None] * 5)
+    costs = [float(denoising_loss(ones + size * miss, batch)) for size in (0.6, 0.75, 1.2, 1.5)]
+    assert costs[3] - costs[2] == pytest.approx(3 * (costs[1] - costs[0]), rel=0.05)
+
+
+def test_texture_is_strongest_at_edges_and_leaves_air_empty():
+    random.seed(0)
+    torch.manual_seed(0)
+    cube = torch.zeros(24, 24, 24)
+    cube[..., 12:] = 1
+    change = torch.stack([add_texture(cube) - cube for _ in range(20)]).square().mean((0, 1, 2))
+    assert (change[:10] == 0).all() and 0 < change[18] < change[12] / 20
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(4, 32), (32, 32), (32, 1)])

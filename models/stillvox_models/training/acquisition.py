@@ -130,7 +130,7 @@ def draw_phase(dice: Dice, clean: Tensor, slice_axis: Tensor) -> Tensor:
     """Field maps, tissue's own phase, ramps, a jump at each slice, and at times no order at all."""
     phase = dice.uniform(0, 2 * math.pi) + dice.smooth(32) * dice.log_uniform(0.1, 5)
     phase = phase + dice.smooth(6) * dice.log_uniform(0.03, 1) * dice.chance(0.4)
-    phase = phase + clean * dice.uniform(-2, 2) * dice.chance(0.5)
+    phase = phase + clean * dice.uniform(-2, 2) * dice.chance(0.3)
     jumping = dice.chance(0.3)
     for axis, length in enumerate(dice.shape):
         places = along(torch.arange(length, device=dice.device)[None], axis)

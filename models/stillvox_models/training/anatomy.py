@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from stillvox_models.adaptive.denoiser import AdaptiveDenoiser, pad_to_cells
 from stillvox_models.layers import box_mean
+from stillvox_models.training import artefacts
+from stillvox_models.training.acquisition import is_accelerated
 from stillvox_models.training.fields import Dice
 from stillvox_models.training.phantoms import Painter
 from stillvox_models.training.qa_phantoms import draw_qa_phantom
@@ -21,6 +23,10 @@ from stillvox_models.volumes import FOREGROUND, Volume
 _LEAST_NOISE = 6e-4
 # A quieter scan is not cleaned, and about this share of a cleaned one's noise is left.
 _NOISY, _LEFT = 0.002, 0.25
+# A single shot's noise is read too low, and what a cleaned copy kept would be learnt as anatomy.
+_UNDERESTIMATE = 1.5
+# The physiological noise of an echo-planar scan.
+_SINGLE_SHOT = 0.035
 
 # For any file's name, the keyword arguments of `Scan.of`.
 Notes = dict[str, dict[str, float]]
@@ -107,7 +113,8 @@ class Scan:
         z, y, x = self.voxels.shape
         image = pad_to_cells(self.voxels[None, None])
         sigma = cleaner(image, coils=1)[1].clamp_min(self.own_noise)
-        cleaned = cleaner(image, coils=1, sigma=sigma)[0][0, 0, :z, :y, :x].contiguous()
+        scale = _UNDERESTIMATE if is_accelerated(torch.tensor(self.physiological)) else 1
+        cleaned = cleaner(image, coils=1, sigma=sigma * scale)[0][0, 0, :z, :y, :x].contiguous()
         noise = float(sigma[image > FOREGROUND].median())
         raw = replace(self, own_noise=noise, weight=self.weight / 2)
         airless = _without_air(cleaned)
@@ -191,40 +198,36 @@ class Anatomy:
         cube = self._draw()
         voxels = cube.voxels
         if random.random() < (0.2 if cube.physiological else 0.5):
-            # An echo-planar readout's ghost.
-            shift = random.randint(self.side // 5, self.side // 2)
-            ghost = voxels.roll(shift, random.choice((1, 2)))
-            # It interferes with the image by the phase between them.
-            field = Dice(1, (self.side,) * 3, self.device).smooth(random.randint(16, 64))[0, 0]
-            phase = random.uniform(0, 2 * math.pi) + random.uniform(0, 3) * field
-            ghost = ghost * random.uniform(0, 0.05)
-            voxels = (voxels + ghost * phase.cos()).hypot(ghost * phase.sin())
+            voxels = artefacts.add_ghost(voxels)
         if random.random() < 0.12:
-            # Slices that are excited one by one differ in brightness.
-            gains = torch.randn(self.side, 1, 1, device=self.device) * random.uniform(0, 0.02)
-            gains[::2] += random.uniform(0, 0.04)
-            voxels = voxels * (1 + gains)
+            voxels = artefacts.vary_slices(voxels)
+        if not cube.physiological and cube.own_noise and random.random() < 0.9:
+            voxels = artefacts.add_texture(voxels)
         return cube._replace(voxels=voxels)
 
     def _draw(self) -> Cube:
         kind = random.random()
-        if kind < 0.015:
+        if kind < 0.01:
             level = random.choice((0.0, random.uniform(0.1, 1)))
             return Cube(torch.full((self.side,) * 3, level, device=self.device), 0)
-        if kind < 0.105:
+        if kind < 0.075:
             return Cube(draw_qa_phantom(self.side, self.device), _LEAST_NOISE / 2)
-        if kind < 0.16:
+        if kind < 0.12:
             steps = [random.choice((1, random.uniform(1, 3))), 1, 1]
             return Cube(self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0])
         scan = random.choices(self.scans, [scan.weight for scan in self.scans])[0]
         voxels = scan.without_air if random.random() < 0.7 else scan.voxels
-        if kind < 0.41:
+        physiological = scan.physiological
+        if kind < 0.38:
             cube, gain = self.resample(voxels, [1, 1, 1], ["slice"] * 3)
         else:
-            cube, gain = self._vary(voxels, scan.thick)
+            cube, gain, is_coarse = self._vary(voxels, scan.thick)
+            # Most coarse scans are single shots, and there are too few of those to learn from.
+            if is_coarse and physiological and random.random() < 0.45:
+                physiological = _SINGLE_SHOT
         if random.random() < 0.1:
             cube = cube.lerp(self.painter.add_detail(cube), (cube * 8 - 0.4).clamp(0, 1))
-        return Cube(cube, max(scan.own_noise * gain, _LEAST_NOISE), scan.physiological)
+        return Cube(cube, max(scan.own_noise * gain, _LEAST_NOISE), physiological)
 
     def resample(
         self, voxels: Tensor, steps: list[float], kernels: list[str]
@@ -237,7 +240,8 @@ class Anatomy:
             gain *= (0.8 if kernel == "smooth" else 1) / max(step, 1) ** 0.5
         return voxels.abs(), gain
 
-    def _vary(self, voxels: Tensor, thick: bool) -> tuple[Tensor, float]:
+    def _vary(self, voxels: Tensor, thick: bool) -> tuple[Tensor, float, bool]:
+        """As `resample`, and whether the scan is now under 130 voxels across."""
         gain = 1.0
         if random.random() < 0.5:
             voxels, gain = _warp(voxels, thick), 0.6
@@ -256,4 +260,4 @@ class Anatomy:
             if random.random() < 0.3:
                 steps[0], kernels[0] = random.uniform(max(step, 1), coarsest + 1.5), "slice"
         cube, left = self.resample(voxels, steps, kernels)
-        return cube, gain * left
+        return cube, gain * left, max(voxels.shape) < 130 * step

@@ -74,9 +74,11 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool = False, is_complex: bool = 
     gamma = (dice.uniform(-0.3, 0.4) * dice.chance(0.6)).exp()
     anatomy = patches.voxels**gamma * (dice.smooth(64) * 0.15 * dice.chance(0.5)).exp()
     level = acquisition.draw_level(dice, patches.own_noise)
+    coils, told = (torch.ones_like(level),) * 2 if is_complex else _draw_coils(dice, level)
+    # The floor of several coils matters most where the signal is weak.
+    anatomy = anatomy * torch.where((told > 1) & (level > LOW), dice.log_uniform(0.3, 1), 1)
     sigma = acquisition.draw_sigma(dice, anatomy, level, patches.physiological)
     anatomy = (anatomy + _draw_lesions(dice) * level * (anatomy > FOREGROUND)).clamp_min(0)
-    coils, told = (torch.ones_like(level),) * 2 if is_complex else _draw_coils(dice, level)
 
     # Noise nearly always shares the anatomy's window. White noise on filtered anatomy is what
     # a user gets who adds noise to a scan.

@@ -1,6 +1,7 @@
 """Random numbers and random fields, made on the device so that a CUDA graph can replay them."""
 
 import math
+import random
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 Shape = tuple[int, int, int]
+
+
+def log_uniform(low: float, high: float) -> float:
+    """One number, on the host."""
+    return math.exp(random.uniform(math.log(low), math.log(high)))
 
 
 def along(values: Tensor, axis: int) -> Tensor:

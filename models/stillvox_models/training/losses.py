@@ -11,8 +11,9 @@ from stillvox_models.training.examples import Batch
 _VOLUME = (1, 2, 3, 4)
 # About a sixth of the patches pull harder than this.
 _MOST_PULL = 0.8
-# Of log sigma. More costs double: too high a sigma removes anatomy, and too low a one leaves noise.
-_HARMLESS_EXCESS = 0.04
+# Under this sigma a scan has little to gain, and its anatomy to lose. There an excess of log sigma
+# beyond the harmless one costs threefold.
+_QUIET, _HARMLESS_EXCESS = 0.006, 0.03
 
 
 def _weights(batch: Batch, air: float) -> Tensor:
@@ -37,8 +38,10 @@ def sigma_loss(sigma: Tensor, batch: Batch) -> Tensor:
     """The root keeps patches whose noise can hardly be read from costing others their precision."""
     weights = _weights(batch, air=0.05)
     miss = (sigma.clamp_min(1e-8) / batch.sigma.hypot(batch.own_noise)).log()
-    error = weighted_mean(miss.abs() + (miss - _HARMLESS_EXCESS).relu(), weights)
-    return _over_patches((error + 0.015).sqrt(), _estimator_shares(batch, weights))
+    excess = (miss - _HARMLESS_EXCESS).relu() * (batch.sigma < _QUIET)
+    error = weighted_mean(miss.abs() + 2 * excess, weights)
+    tolerance = torch.where(batch.coils > 1, 0.004, 0.015)
+    return _over_patches((error + tolerance).sqrt(), _estimator_shares(batch, weights))
 
 
 def estimator_loss(estimate: Estimate, batch: Batch) -> Tensor:
@@ -52,6 +55,13 @@ def estimator_loss(estimate: Estimate, batch: Batch) -> Tensor:
     uneven = estimate.logits.square().mean()
     others = _over_patches(2 * miss + 0.1 * votes, shares) + 0.002 * uneven
     return sigma_loss(estimate.sigma, batch) + others
+
+
+def _harm(denoised: Tensor, noisy: Tensor, clean: Tensor, batch: Batch) -> Tensor:
+    """The log of the factor by which each patch's anatomy got worse, or 0. Air does not count."""
+    weights = _weights(batch, air=0)
+    after, before = (weighted_mean((x - clean).square(), weights) + 2e-7 for x in (denoised, noisy))
+    return (after / before).log().clamp(0, 1)
 
 
 def denoising_loss(denoised: Tensor, batch: Batch) -> Tensor:
@@ -71,7 +81,9 @@ def denoising_loss(denoised: Tensor, batch: Batch) -> Tensor:
         offset, gain = (weighted_mean(miss * x, weights) for x in (batch.sigma, noisy - denoised))
         pull = 2 * offset.hypot(gain) / error
         shares = weights.mean(_VOLUME, keepdim=True) * (_MOST_PULL / pull).clamp_max(1)
-    return _over_patches((error / variance).log(), shares)
+    return _over_patches(
+        (error / variance).log() + 2 * _harm(denoised, noisy, clean, batch), shares
+    )
 
 
 def phase_loss(denoised: Tensor, batch: Batch) -> Tensor:

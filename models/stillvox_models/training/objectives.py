@@ -75,7 +75,7 @@ class AdaptiveObjective:
 
     def unet_loss(self, denoised: Tensor, phase: Tensor | None, batch: Batch) -> Tensor:
         loss = losses.denoising_loss(denoised, batch)
-        return loss if phase is None else loss + 0.25 * losses.phase_loss(phase, batch)
+        return loss if phase is None else loss + 0.12 * losses.phase_loss(phase, batch)
 
     def constrain(self) -> None:
         self.estimator.constrain()

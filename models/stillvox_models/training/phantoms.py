@@ -6,11 +6,7 @@ import random
 import torch
 from torch import Tensor
 
-from stillvox_models.training.fields import frequencies
-
-
-def _log_uniform(low: float, high: float) -> float:
-    return math.exp(random.uniform(math.log(low), math.log(high)))
+from stillvox_models.training.fields import frequencies, log_uniform
 
 
 def _inside(depth: Tensor) -> Tensor:
@@ -30,7 +26,7 @@ class Painter:
         volume = torch.full(self.shape, random.uniform(0.1, 0.8), device=self.device)
         for _ in range(random.randint(1, 3)):
             tissue = random.random() * self._texture()
-            volume = volume.lerp(tissue, _inside(self._depth(_log_uniform(15, 90), 0.6)))
+            volume = volume.lerp(tissue, _inside(self._depth(log_uniform(15, 90), 0.6)))
         if random.random() < 0.7:
             volume = self._add_cortex(volume)
         volume = self.add_detail(volume)
@@ -47,7 +43,7 @@ class Painter:
 
     def _add_cortex(self, volume: Tensor) -> Tensor:
         """Folds of an even thickness around a core, with a narrow cleft where two meet."""
-        wavelength = _log_uniform(12, 40)
+        wavelength = log_uniform(12, 40)
         depth = self._depth(wavelength, 0)
         region = _inside(self._depth(100, -0.5))
         thickness = wavelength * random.uniform(0.06, 0.16)
@@ -59,22 +55,22 @@ class Painter:
         return volume.lerp(folds, region)
 
     def _sheets(self) -> Tensor:
-        depth, half = self._depth(_log_uniform(20, 90), 0), random.uniform(0.2, 1.2)
+        depth, half = self._depth(log_uniform(20, 90), 0), random.uniform(0.2, 1.2)
         return _inside(depth + half) - _inside(depth - half)
 
     def _vessels(self) -> Tensor:
         """Two surfaces cross in curves."""
-        wavelength = _log_uniform(20, 70)
-        radius = _log_uniform(0.5, 2) * (0.3 * self._field(40)).exp()
+        wavelength = log_uniform(20, 70)
+        radius = log_uniform(0.5, 2) * (0.3 * self._field(40)).exp()
         return _inside(radius - self._depth(wavelength, 0).hypot(self._depth(wavelength, 0)))
 
     def _spots(self) -> Tensor:
-        return _inside(self._depth(_log_uniform(6, 20), random.uniform(2.2, 3)))
+        return _inside(self._depth(log_uniform(6, 20), random.uniform(2.2, 3)))
 
     def _texture(self) -> Tensor:
         """A factor around 1 with a power-law spectrum, stretched at times as fibres are."""
         spectrum = (self._radius(random.choice((0.2, 1.0))) + 0.02) ** -random.uniform(1.2, 2.5)
-        return (self._shaped(spectrum) * _log_uniform(0.01, 0.2)).exp()
+        return (self._shaped(spectrum) * log_uniform(0.01, 0.2)).exp()
 
     def _depth(self, wavelength: float, level: float) -> Tensor:
         """About the signed distance to the surface on which a random field has this level."""
