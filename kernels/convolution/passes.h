@@ -14,6 +14,8 @@ Status Sm90Stem(const ConvolutionProblem& problem, CUstream_st* stream);
 // Every other kind.
 Status Sm90Pointwise(const ConvolutionProblem& problem, CUstream_st* stream);
 Status Sm80Conv3d(const ConvolutionProblem& problem, CUstream_st* stream);
+// Sm80Conv3d hands on to this if there is one output.
+Status Sm80Head(const ConvolutionProblem& problem, CUstream_st* stream);
 Status Sm80Pointwise(const ConvolutionProblem& problem, CUstream_st* stream);
 Status ConditionOnGpu(const Conditioning& problem, CUstream_st* stream);
 

@@ -12,7 +12,7 @@
 #include "kernels/common/fragment.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/convolution/passes.h"
-#include "kernels/convolution/sm90_prologue_epilogue.cuh"
+#include "kernels/convolution/prologue_epilogue.cuh"
 #include "kernels/ptx/cp_async.cuh"
 #include "kernels/ptx/math.cuh"
 #include "kernels/ptx/mma.cuh"

@@ -153,7 +153,7 @@ class SlotRing {
 };
 
 // The norm and SiLU of eight channels, rounded to the MMA's type. Both forms are given half the
-// norm, because silu(2h) = h + h tanh(h) takes one SFU instruction where the usual form takes two.
+// norm, as ActivatePair is.
 template <bool kFp8>
 class Activation {
  public:
@@ -165,19 +165,12 @@ class Activation {
   }
 
   __device__ __forceinline__ uint32_t Apply(uint32_t pair, int p) const {
-    const float2 values = __half22float2(reinterpret_cast<const __half2&>(pair));
-    return ptx::cvt_rn_x2<__half>(Silu(values.x, norm_[2 * p]), Silu(values.y, norm_[2 * p + 1]));
+    return ActivatePair(pair, norm_ + 2 * p);
   }
 
   __device__ __forceinline__ static Result Round(uint4 pairs) { return pairs; }
 
  private:
-  // Its error is less than that of rounding the argument to float16.
-  __device__ __forceinline__ static float Silu(float value, const Affine& halved) {
-    const float half = fmaf(halved.gain, value, halved.offset);
-    return fmaf(half, ptx::tanh_approx(half), half);
-  }
-
   Affine norm_[8];
 };
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "kernels/common/cuda_support.cuh"
-#include "kernels/convolution/sm90_prologue_epilogue.cuh"
+#include "kernels/convolution/prologue_epilogue.cuh"
 
 namespace stillvox::kernels::convolution {
 

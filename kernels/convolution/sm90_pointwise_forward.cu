@@ -13,7 +13,7 @@
 #include "kernels/attention/dependent_launch.cuh"
 #include "kernels/common/warp.cuh"
 #include "kernels/convolution/passes.h"
-#include "kernels/convolution/sm90_prologue_epilogue.cuh"
+#include "kernels/convolution/prologue_epilogue.cuh"
 #include "kernels/convolution/sm90_tensor_map.cuh"
 #include "kernels/ptx/compiler_fence.cuh"
 #include "kernels/ptx/math.cuh"

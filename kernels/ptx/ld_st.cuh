@@ -54,6 +54,26 @@ __device__ __forceinline__ void st_global_b64_if(bool predicate, EightBytes* tar
                : "memory");
 }
 
+// Leaves nothing in L1. Unless `predicate`, `r` keeps its values.
+__device__ __forceinline__ void ld_global_v4_if(bool predicate, uint32_t (&r)[4],
+                                                const void* source) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, "
+      "[%4]; }"
+      : "+r"(r[0]), "+r"(r[1]), "+r"(r[2]), "+r"(r[3])
+      : "l"(source), "r"(int{predicate})
+      : "memory");
+}
+
+__device__ __forceinline__ void st_global_v4_if(bool predicate, void* target,
+                                                const uint32_t (&r)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %5, 0; @p st.global.v4.b32 [%4], {%0, %1, %2, %3}; }" ::"r"(
+          r[0]),
+      "r"(r[1]), "r"(r[2]), "r"(r[3]), "l"(target), "r"(int{predicate})
+      : "memory");
+}
+
 }  // namespace stillvox::kernels::ptx
 
 #endif  // STILLVOX_KERNELS_PTX_LD_ST_CUH_

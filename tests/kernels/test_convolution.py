@@ -270,6 +270,13 @@ def test_a_worker_takes_deep_stacks_of_several_items(device, shape, brick):
     Case(*shape, extent=(45, 1, 2), items=items, brick=brick).check(device)
 
 
+@pytest.mark.parametrize("depth", [3, 6, 7, 10, 13])
+def test_whole_stacks_of_each_depth(device, depth):
+    """The sm80 kernel has code for tiles of four, six and eight planes."""
+    items = 17 if device == "cuda" else 1
+    Case("3x3x3", 32, 128, (depth, 9, 9), items=items).check(device)
+
+
 @pytest.mark.parametrize("shape", FP8_SHAPES[:3], ids=str)
 def test_a_worker_takes_deep_stacks_in_fp8(fp8_device, shape):
     items = 100 if fp8_device == "cuda" else 2

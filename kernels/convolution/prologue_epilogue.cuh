@@ -1,7 +1,7 @@
-// The prologue and epilogue that the sm90 kernels share: loading the weights and the norm, adding
-// the residual, storing, and summing the moments.
-#ifndef STILLVOX_KERNELS_CONVOLUTION_SM90_PROLOGUE_EPILOGUE_CUH_
-#define STILLVOX_KERNELS_CONVOLUTION_SM90_PROLOGUE_EPILOGUE_CUH_
+// The prologue and epilogue that the sm90 and sm80 kernels share: loading the weights and the norm,
+// adding the residual, storing, and summing the moments.
+#ifndef STILLVOX_KERNELS_CONVOLUTION_PROLOGUE_EPILOGUE_CUH_
+#define STILLVOX_KERNELS_CONVOLUTION_PROLOGUE_EPILOGUE_CUH_
 
 #include <cuda_fp16.h>
 
@@ -58,6 +58,18 @@ __device__ __forceinline__ void FillNorm(const ConvolutionProblem& problem, int 
     table[channel] = {affine.gain * factor, affine.offset * factor};
   }
   gpu::SyncWarpgroup(warpgroup);
+}
+
+// The norm and SiLU of two float16 values. It is given half of their norms, because silu(2h) =
+// h + h tanh(h) takes one SFU instruction where the usual form takes two. Its error is less than
+// that of rounding the argument to float16.
+__device__ __forceinline__ uint32_t ActivatePair(uint32_t pair, const Affine* halved) {
+  const auto silu = [](float value, const Affine& norm) {
+    const float half = fmaf(norm.gain, value, norm.offset);
+    return fmaf(half, ptx::tanh_approx(half), half);
+  };
+  const float2 values = __half22float2(reinterpret_cast<const __half2&>(pair));
+  return ptx::cvt_rn_x2<__half>(silu(values.x, halved[0]), silu(values.y, halved[1]));
 }
 
 // Where a thread's accumulators lie in a patch: in two voxels, at y() and y() + 1.
@@ -138,10 +150,10 @@ __device__ __forceinline__ void AddResidual(float* acc, int h, HalfVector<kChann
   }
 }
 
-// Rounds and stores a thread's voxel `h`, and adds it to the moments in `partial`.
+// Rounds a thread's voxel `h`, and adds it to the moments in `partial`.
 template <int kChannels>
-__device__ __forceinline__ void StoreVoxel(const float* acc, int h, __half* target,
-                                           float (&partial)[kChannels / 2]) {
+__device__ __forceinline__ HalfVector<kChannels> RoundVoxel(const float* acc, int h,
+                                                            float (&partial)[kChannels / 2]) {
   HalfVector<kChannels> vector;
 #pragma unroll
   for (int i = 0; i < kChannels / 2; ++i) {
@@ -152,9 +164,15 @@ __device__ __forceinline__ void StoreVoxel(const float* acc, int h, __half* targ
     moment[0] += first + second;
     moment[1] = fmaf(first, first, fmaf(second, second, moment[1]));
   }
-  *reinterpret_cast<HalfVector<kChannels>*>(target) = vector;
+  return vector;
+}
+
+template <int kChannels>
+__device__ __forceinline__ void StoreVoxel(const float* acc, int h, __half* target,
+                                           float (&partial)[kChannels / 2]) {
+  *reinterpret_cast<HalfVector<kChannels>*>(target) = RoundVoxel<kChannels>(acc, h, partial);
 }
 
 }  // namespace stillvox::kernels::convolution
 
-#endif  // STILLVOX_KERNELS_CONVOLUTION_SM90_PROLOGUE_EPILOGUE_CUH_
+#endif  // STILLVOX_KERNELS_CONVOLUTION_PROLOGUE_EPILOGUE_CUH_
