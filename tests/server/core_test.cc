@@ -52,8 +52,9 @@ class CoreTest : public ::testing::Test {
     EXPECT_TRUE(Eventually([&] { return core_.idle(); }));
   }
 
-  TestCore core_{{.model = {.tiling = {2, 2, 1000}, .shift = 1},
-                  .engine = {.workers_per_device = 3, .batch = {3000, 4}}}};
+  TestCore core_{
+      {.model = {.tiling = {2, 2, 1000}, .shift = 1},
+       .engine = {.workers_per_device = 3, .batch = {3000, 4}, .watchdog_timeout = Seconds(1)}}};
   absl::StatusOr<Summary> summary_;
 };
 
@@ -322,7 +323,8 @@ TEST_F(CoreTest, TheWatchdogSeesAConclusionThatHangs) {
   Floats result(1);
   const auto job = core_.Submit({{.x = 1, .y = 1, .z = 1}, {In(image)}, {Out(result)}});
   reached.wait();
-  core_.clock.Advance(Seconds(901));
+  // A longer time would also stall the client, if a notice is still on its way to it.
+  core_.clock.Advance(Seconds(2));
   EXPECT_FALSE(core_.Tick().ok());
   EXPECT_TRUE(absl::IsUnavailable(job->Wait().status()));
   released.count_down();

@@ -127,8 +127,8 @@ class SeamFaultTest : public ::testing::Test {
 
   std::atomic<int> waits_ = 0;
   std::latch reached_{1}, released_{1};
-  TestCore core_{
-      {.model = {.tiling = {2, 2, 1024}, .rician_shift = 1}, .engine = {.batch = {0, 1}}}};
+  TestCore core_{{.model = {.tiling = {2, 2, 1024}, .rician_shift = 1},
+                  .engine = {.batch = {0, 1}, .watchdog_timeout = Seconds(1)}}};
   JobSpec spec_{.x = 8, .y = 8, .z = 30, .noise_model = NoiseModel::kGaussian};
   std::vector<float> image_ = std::vector<float>(64 * 30);
   FakeClient client_{core_};
@@ -154,7 +154,7 @@ TEST_F(SeamFaultTest, TheWatchdogSeesAHangAndTheJobKeepsItsMemoryUntilTheDeviceL
   HoldTheSeam();
   client_.SendJob(spec_, bytes());
   reached_.wait();
-  core_.clock.Advance(Seconds(901));
+  core_.clock.Advance(Seconds(2));
   EXPECT_THAT(core_.Tick().message(), HasSubstr("--watchdog-timeout"));
   EXPECT_LE(client_.AwaitEnd().tiles_done, 1);
   EXPECT_GT(core_.memory().stats().reserved, 0);
