@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import io
 import itertools
 import math
 import os
@@ -20,7 +19,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -43,10 +42,18 @@ _PREFIX = struct.Struct(">BI")
 
 _WINDOW = 32 << 20
 _MOST_MESSAGE_BYTES = 4 << 20
+# More than a chunk has before its data.
+_HEAD_BYTES = 64
 # As in the options of grpcio's channels.
 _CONNECT_SECONDS, _KEEPALIVE_SECONDS, _PING_TIMEOUT_SECONDS = 5, 30, 300
 _PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy", "GRPC_ADDRESS_HTTP_PROXY")
 _ADDRESS = re.compile(r"(?:dns:///)?((?!unix:|unix-abstract:)([\w.-]+|\[[\w:.]+\]):(\d+))")
+
+
+Fill = Callable[[memoryview], None]
+# Gets a message's first bytes, the number of the others, and a function that reads those into
+# memory of its choice. Returns whether it has done so.
+Taker = Callable[[memoryview, int, Fill], bool]
 
 
 class DirectCallError(StillvoxError):
@@ -104,6 +111,10 @@ class DirectCall:
         self._greet(match[1], method, metadata)
 
     def __iter__(self) -> Iterator[memoryview]:
+        return self.messages(lambda *_: False)
+
+    def messages(self, take: Taker) -> Iterator[memoryview]:
+        """Those that `take` leaves."""
         # Nothing interrupts a name's look-up, and a job must not wait for it.
         threading.Thread(target=self._dial, daemon=True).start()
         self._dialled.wait()
@@ -111,17 +122,22 @@ class DirectCall:
             raise _lost("it did not connect")
         self._connection = connection
         try:
-            connection.setblocking(False)
+            connection.setblocking(True)
+            # So that a read that waits comes back to look at the deadline.
+            connection.setsockopt(
+                socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 20_000)
+            )
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             # Closing then resets it, so that a stream of jobs leaves no ports in TIME_WAIT.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-            with io.BufferedReader(connection.makefile("rb", 0), 1 << 16) as self._reader:
-                while self._await_data():
-                    compressed, size = _PREFIX.unpack(self._read_data(_PREFIX.size))
-                    if compressed or size > _MOST_MESSAGE_BYTES:
-                        raise _lost(f"a message of {size} bytes is too large or compressed")
-                    yield self._read_data(size)
-                    self._answered = True
+            while self._await_data():
+                compressed, size = _PREFIX.unpack(self._read_data(_PREFIX.size))
+                if compressed or size > _MOST_MESSAGE_BYTES:
+                    raise _lost(f"a message of {size} bytes is too large or compressed")
+                head = self._read_data(min(size, _HEAD_BYTES))
+                if not take(head, size - len(head), self._fill_data):
+                    yield memoryview(b"".join((head, self._read_data(size - len(head)))))
+                self._answered = True
         except (OSError, struct.error) as error:
             raise _lost(error) from None
         finally:
@@ -189,7 +205,8 @@ class DirectCall:
                 return
             try:
                 buffers = itertools.islice(self._outgoing, 512)
-                sent = self._connection.sendmsg(buffers, (), getattr(socket, "MSG_NOSIGNAL", 0))
+                flags = socket.MSG_DONTWAIT | getattr(socket, "MSG_NOSIGNAL", 0)
+                sent = self._connection.sendmsg(buffers, (), flags)
             except (BlockingIOError, ConnectionError):
                 # A server that has closed may have sent all of its chunks before.
                 return
@@ -217,9 +234,16 @@ class DirectCall:
 
     def _fill(self, target: memoryview) -> None:
         while target:
-            if (size := self._reader.readinto(target)) == 0:
-                raise _lost("the connection closed")
-            if target := target[size or 0 :]:
+            # With nothing to send, one call does, and the interpreter's lock changes hands once.
+            sending = self._outgoing or self._requests is not None
+            try:
+                flags = socket.MSG_DONTWAIT if sending else socket.MSG_WAITALL
+                if (size := self._connection.recv_into(target, 0, flags)) == 0:
+                    raise _lost("the connection closed")
+                target = target[size:]
+            except BlockingIOError:
+                pass
+            if target:
                 self._wait()
 
     def _read(self, size: int) -> bytearray:
@@ -227,15 +251,17 @@ class DirectCall:
         return data
 
     def _read_data(self, size: int) -> memoryview:
-        """The stream's next bytes, from as many frames as hold them."""
-        rest = data = np.empty(size, np.uint8).data
+        self._fill_data(data := np.empty(size, np.uint8).data)
+        return data
+
+    def _fill_data(self, rest: memoryview) -> None:
+        """With the stream's next bytes, from as many frames as hold them."""
         while rest:
             if not self._await_data():
                 raise _lost("it ended within a message")
             part, rest = rest[: self._data_left], rest[self._data_left :]
             self._fill(part)
             self._data_left -= len(part)
-        return data
 
     def _await_data(self) -> bool:
         """Handles frames up to the stream's next byte, and says whether there is one."""

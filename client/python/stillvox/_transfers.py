@@ -13,7 +13,7 @@ import xxhash
 
 from stillvox import _arrays, _shared_memory, _wire
 from stillvox._arrays import Array
-from stillvox._direct_call import DirectCallError
+from stillvox._direct_call import DirectCall, DirectCallError, Fill
 from stillvox._types import StillvoxError
 
 _Request = _wire.message_class("DenoiseRequest")
@@ -214,7 +214,9 @@ class StripedTransfer(Transfer):
                 self._streams.append(stream)
                 if self._closed:
                     stream.cancel()
-            for message in stream:
+            for message in (
+                stream.messages(self._land) if isinstance(stream, DirectCall) else stream
+            ):
                 if not self.take_chunk(message):
                     response = _StripeResponse.FromString(bytes(message))
                     if response.HasField("stripe_chunk"):
@@ -252,6 +254,16 @@ class StripedTransfer(Transfer):
                 return
             yield _wire.encode_stripe_chunk(kind, index, data)
 
+    def _land(self, head: memoryview, unread: int, fill: Fill) -> bool:
+        """Has a chunk read straight into its place."""
+        if chunk := _wire.decode_stripe_chunk(head, unread):
+            output, index, checksum, start = chunk
+            place = self._claim(output, index, len(start) + unread)
+            place.data[: len(start)] = start
+            fill(place.data[len(start) :])
+            self._verify(place, checksum)
+        return chunk is not None
+
     def take_chunk(self, message: bytes) -> bool:
         if chunk := _wire.decode_stripe_chunk(message):
             self._place(*chunk)
@@ -264,19 +276,26 @@ class StripedTransfer(Transfer):
         self._place(chunk.array, chunk.index, chunk.checksum, memoryview(chunk.data))
 
     def _place(self, output: int, index: int, checksum: int, data: memoryview) -> None:
+        place = self._claim(output, index, len(data))
+        place[:] = np.frombuffer(data, np.uint8)
+        self._verify(place, checksum)
+
+    def _claim(self, output: int, index: int, size: int) -> Array:
         try:
             self._missing.remove((output, index))
         except KeyError:
             raise broken(f"it sent chunk {index} of output {output} twice or unasked") from None
         start = index * _wire.STRIPE_CHUNK_BYTES
         place = self._outputs[output][start : start + _wire.STRIPE_CHUNK_BYTES]
-        if len(data) != len(place):
-            raise broken(f"its chunk {index} of output {output} has {len(data)} bytes")
-        place[:] = np.frombuffer(data, np.uint8)
-        if _wire.checksum(data) != checksum:
+        if size != len(place):
+            raise broken(f"its chunk {index} of output {output} has {size} bytes")
+        return place
+
+    def _verify(self, place: Array, checksum: int) -> None:
+        if _wire.checksum(place) != checksum:
             raise _damaged()
         with self._changed:
-            self.received += len(data)
+            self.received += len(place)
             if not self._missing:
                 self._changed.notify_all()
 

@@ -109,8 +109,8 @@ def serialize(request: bytes | Parts) -> bytes:
 
 
 class _Reader:
-    def __init__(self, message: bytes | memoryview) -> None:
-        self._message = message
+    def __init__(self, message: bytes | memoryview, unread: int = 0) -> None:
+        self._message, self._size = message, len(message) + unread
         self._position = 0
 
     def varint(self) -> int:
@@ -127,7 +127,7 @@ class _Reader:
         return self._message[self._position - size : self._position]
 
     def length_reaches_end(self) -> bool:
-        return self.varint() == len(self._message) - self._position
+        return self.varint() == self._size - self._position
 
     def rest(self) -> memoryview:
         return memoryview(self._message)[self._position :]
@@ -144,9 +144,14 @@ def decode_chunk(message: bytes) -> tuple[int, memoryview] | None:
     return (output, reader.rest()) if tag == _DATA and reader.length_reaches_end() else None
 
 
-def decode_stripe_chunk(message: bytes | memoryview) -> tuple[int, int, int, memoryview] | None:
-    """The four fields of a message's StripeChunk, if it has them all, in order."""
-    reader = _Reader(message)
+def decode_stripe_chunk(
+    message: bytes | memoryview, unread: int = 0
+) -> tuple[int, int, int, memoryview] | None:
+    """The four fields of a message's StripeChunk, if it has them all, in order.
+
+    `unread` further bytes of the message, and of the chunk's data, are still to come.
+    """
+    reader = _Reader(message, unread)
     if reader.varint() != _STRIPE_CHUNK or not reader.length_reaches_end():
         return None
     tag, array, stamp = reader.varint(), reader.varint(), reader.take(_STAMP.size)
