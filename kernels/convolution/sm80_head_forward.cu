@@ -32,8 +32,6 @@ constexpr int kTaps = 9;
 struct HeadShared {
   // As (stage, pair of columns, voxel of the halo). The padding separates a quad's banks.
   alignas(16) float2 results[2][16][16 * kProducerWarps + 4];
-  // Halved, for ActivatePair.
-  Affine norm[kIn];
 };
 
 // The driver keeps 1 KB of an SM's 100 for each block.
@@ -105,6 +103,7 @@ __device__ __forceinline__ void Produce(const ConvolutionProblem& problem, HeadS
     weights[i] = LoadVector<8>(static_cast<const __half*>(problem.weight) + at, true);
   }
   const bool has_norm = problem.norm.moments != nullptr;
+  // Halved, for ActivatePair.
   Affine norm[8] = {};
   TileScheduler scheduler(problem, blockIdx.x, gridDim.x);
   int item = -1;
@@ -112,13 +111,13 @@ __device__ __forceinline__ void Produce(const ConvolutionProblem& problem, HeadS
   for (WorkTile tile; scheduler.Next(tile);) {
     if (has_norm && tile.item != item) {
       item = tile.item;
-      if (threadIdx.x < kIn) {
-        const Affine affine = AffineOf(problem.norm, kIn, item, threadIdx.x);
-        shared.norm[threadIdx.x] = {affine.gain / 2, affine.offset / 2};
-      }
-      ptx::bar_sync<kProducers, 2>();
+      // Each warp has all 32 channels. A barrier of the producers alone would upset racecheck.
+      const Affine own = AffineOf(problem.norm, kIn, item, gpu::LaneIndex());
 #pragma unroll
-      for (int c = 0; c < 8; ++c) norm[c] = shared.norm[8 * quarter + c];
+      for (int c = 0; c < 8; ++c) {
+        norm[c] = {__shfl_sync(~0U, own.gain / 2, 8 * quarter + c),
+                   __shfl_sync(~0U, own.offset / 2, 8 * quarter + c)};
+      }
     }
     HaloReader reader(problem, tile);
     LanePlane planes[kAhead];
