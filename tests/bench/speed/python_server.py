@@ -40,8 +40,8 @@ def _chunk_data(message):
 
 
 def _output_chunk(data):
-    fields = _wire._varints(_wire._DATA, len(data))
-    return b"".join((_wire._varints(_wire._RESPONSE_CHUNK, len(fields) + len(data)), fields, data))
+    fields = _wire.varints(_wire._DATA, len(data))
+    return b"".join((_wire.varints(_wire._RESPONSE_CHUNK, len(fields) + len(data)), fields, data))
 
 
 class PythonServer:

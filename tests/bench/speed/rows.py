@@ -129,7 +129,7 @@ def mask(setting, head, card, server):
     ways = {"  eight clients": server.address, "  the same in shared memory": server.shared_memory}
     for work, address in ways.items():
         whole, masked = (
-            load(setting, address, job, 0.75, clients=8)["jobs_per_second"]
+            load(setting, address, job, 1.5, clients=8)["jobs_per_second"]
             for job in (head.job, head.masked_job)
         )
         yield against(work, masked, "jobs/s", "unmasked", whole, at_least=1.5)
