@@ -23,8 +23,6 @@ namespace {
 
 // In sigmas. Beyond it, float32 would lose the other frames' values in a sum.
 constexpr double kLargestValue = 1e6;
-// A real series' weak components are rougher than anatomy, and the network would remove too much.
-constexpr double kComponentSigma = 0.93;
 // A frame that reads this many times its sigma would be harmed alone.
 constexpr double kOverread = 2.5;
 
@@ -134,8 +132,7 @@ class JointDenoiser {
     const Tensor map = (spread / PerVolume(frames_.levels, spread)).mean(0);
     Tensor removed = components.volumes.clone();
     const Tensor signal = FindSignal(region_, components.volumes).to(map.device());
-    removed.index_copy_(0, signal,
-                        FindNoise(Select(components.volumes, signal), map, kComponentSigma));
+    removed.index_copy_(0, signal, FindNoise(Select(components.volumes, signal), map));
     BlendInFrames(components, map, removed);
     RestoreFindings(region_, components, removed);
     const Tensor result = frames_.values.addcmul(Mix(components.axes.t(), removed), spread, -1);
@@ -197,14 +194,14 @@ class JointDenoiser {
   }
 
   // The network gets the volumes in the image's shading, which `map` has.
-  Tensor FindNoise(const Tensor& volumes, const Tensor& map, double sigma) const {
+  Tensor FindNoise(const Tensor& volumes, const Tensor& map) const {
     if (volumes.size(0) == 0) return volumes;
     const Tensor before = volumes * map;
     const Tensor after = before.clone();
     model_.Denoise({.images = after.unsqueeze(1),
                     .mask = region_.mask(),
                     .bricks = tile_.bricks,
-                    .sigma = (sigma * map).expand_as(after).contiguous(),
+                    .sigma = map.expand_as(after).contiguous(),
                     .raw = true});
     return (before - after) / map;
   }
@@ -216,7 +213,7 @@ class JointDenoiser {
     const Tensor which = (shares > 0.15).nonzero().flatten();
     if (which.size(0) == 0) return;
     const Tensor axes = components.axes.index_select(1, which);
-    const Tensor alone = FindNoise(Mix(axes.t(), components.volumes), map, 1);
+    const Tensor alone = FindNoise(Mix(axes.t(), components.volumes), map);
     removed += Mix(axes * shares.index_select(0, which), alone - Mix(axes.t(), removed));
   }
 
