@@ -76,7 +76,7 @@ def plug_and_play(kspace: Array, sampled: Array, basis: Array, sizes: Array, ste
     noisy, prior = (stillvox.shared_array(data.shape, np.complex64) for _ in range(2))
     dual = np.zeros_like(data)
     for sigma in np.geomspace(20 * NOISE, 2 * NOISE, steps):
-        weight = 0.25 * (NOISE / sigma) ** 2
+        weight = 0.5 * (NOISE / sigma) ** 2
         inverse = np.linalg.inv(normal + weight * np.eye(COEFFICIENTS))
         image = ifft(np.einsum("...ij,...j->...i", inverse, data + weight * fft(prior - dual)))
         np.add(image, dual, out=noisy)

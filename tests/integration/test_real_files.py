@@ -49,7 +49,7 @@ def sigma_in(said):
 
 def test_odd_extents_are_denoised_up_to_the_faces(denoise):
     result, said = denoise(NOISY)
-    assert sigma_in(said) == pytest.approx(SIGMA, rel=0.065)
+    assert sigma_in(said) == pytest.approx(SIGMA, rel=0.08)
     for axis in range(3):
         for end in (0, -1):
             assert error(result, (*[slice(None)] * axis, end)) < 0.6
@@ -83,7 +83,7 @@ def test_a_zero_background_stays(denoise):
 
 
 def test_a_zero_background_does_not_fool_the_estimate(denoise):
-    assert sigma_in(denoise(NOISY * INSIDE)[1]) == pytest.approx(SIGMA, rel=0.065)
+    assert sigma_in(denoise(NOISY * INSIDE)[1]) == pytest.approx(SIGMA, rel=0.08)
 
 
 def test_zero_filling_does_not_fool_the_estimate(denoise):

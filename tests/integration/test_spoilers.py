@@ -43,7 +43,7 @@ def test_a_rough_background_costs_only_the_tissue_beside_it(stillvox_denoise, ba
     assert psnr(result, CLEAN, RIM) > psnr(NOISY, CLEAN, RIM) + 4
 
 
-@pytest.mark.xfail(reason="the nearest three voxels lose up to 7.5 dB", strict=True)
+@pytest.mark.xfail(reason="the nearest three voxels lose up to 7.2 dB", strict=True)
 def test_a_rough_background_spares_the_tissue_beside_it(stillvox_denoise):
     result = stillvox_denoise(np.where(KEPT, NOISY, ROUGH_BACKGROUNDS["a fit's wild values"]))
     assert_unspoiled(result, stillvox_denoise(NOISY * KEPT), RIM)

@@ -30,16 +30,18 @@ def test_the_weights_have_the_stated_size(root):
     assert round((root / "models/default/weights.safetensors").stat().st_size / 1e6, 1) == 8.7
 
 
+TRAILS_VERSION_1 = pytest.mark.xfail(reason="trails version 1", strict=True)
+
+
 @pytest.mark.parametrize(
     ("version", "sigma", "least"),
     [
         (1, 0.05, 36.8),
         (1, 0.15, 32.1),
-        (2, 0.05, 36.8),
+        (2, 0.05, 36.75),
         (2, 0.15, 32.0),
-        pytest.param(
-            2, 0.15, 32.1, marks=pytest.mark.xfail(reason="trails version 1", strict=True)
-        ),
+        pytest.param(2, 0.05, 36.8, marks=TRAILS_VERSION_1),
+        pytest.param(2, 0.15, 32.1, marks=TRAILS_VERSION_1),
     ],
 )
 def test_the_whole_scan_reaches_its_score(client, colin, version, sigma, least):

@@ -180,7 +180,7 @@ def test_an_error_costs_more_where_it_leaves_the_anatomy_worse_than_it_came():
     noise, miss = 0.1 * torch.randn(2, *ones.shape)
     batch = Batch(ones, ones + noise, ones, ones > 0, ones < 0, flags, 0.1 * ones, *[None] * 5)
     costs = [float(denoising_loss(ones + size * miss, batch)) for size in (0.6, 0.75, 1.2, 1.5)]
-    assert costs[3] - costs[2] == pytest.approx(3 * (costs[1] - costs[0]), rel=0.05)
+    assert costs[3] - costs[2] == pytest.approx(4 * (costs[1] - costs[0]), rel=0.05)
 
 
 def test_texture_is_strongest_at_edges_and_leaves_air_empty():
@@ -324,3 +324,12 @@ def test_an_interrupted_run_saves_what_it_has_learnt(tmp_path):
         assert run.wait(120) == 0
     with safe_open(out / "weights.safetensors", "pt") as file:
         assert int(file.metadata()["steps"]) >= 1 and float(file.metadata()["seconds"]) < 300
+
+
+@pytest.mark.parametrize(("noise", "is_used"), [(0.003, True), (0.02, False)])
+def test_only_a_quiet_scan_becomes_coarse_anatomy_without_noise(noise, is_used):
+    random.seed(0)
+    scan = torch.rand(136, 136, 136, generator=torch.Generator().manual_seed(0)).numpy()
+    anatomy = Anatomy({"fine": scan}, 16, torch.device("cpu"), {"fine": {"noise": noise}})
+    cubes = [anatomy.draw() for _ in range(60)]
+    assert any(cube.physiological and cube.own_noise < 4e-4 for cube in cubes) == is_used

@@ -105,6 +105,10 @@ class Scan:
         voxels = _lengthen(voxels.clamp_min(0))
         return cls(voxels, _without_air(voxels), noise, thick, weight, physiological)
 
+    @property
+    def is_fine_and_quiet(self) -> bool:
+        return not self.thick and min(self.voxels.shape) >= 135 and self.own_noise < 0.0066
+
     @torch.no_grad()
     def with_cleaned_copy(self, cleaner: AdaptiveDenoiser) -> list["Scan"]:
         """No real scan is both sharp and free of noise, and quiet examples need one that is."""
@@ -210,20 +214,22 @@ class Anatomy:
         if kind < 0.01:
             level = random.choice((0.0, random.uniform(0.1, 1)))
             return Cube(torch.full((self.side,) * 3, level, device=self.device), 0)
-        if kind < 0.075:
+        if kind < 0.1:
             return Cube(draw_qa_phantom(self.side, self.device), _LEAST_NOISE / 2)
-        if kind < 0.12:
+        if kind < 0.145:
             steps = [random.choice((1, random.uniform(1, 3))), 1, 1]
             return Cube(self.resample(self.painter.phantom(), steps, ["slice"] * 3)[0])
+        if kind < 0.2 and (fine := [scan for scan in self.scans if scan.is_fine_and_quiet]):
+            return self._coarsen(random.choice(fine))
         scan = random.choices(self.scans, [scan.weight for scan in self.scans])[0]
         voxels = scan.without_air if random.random() < 0.7 else scan.voxels
         physiological = scan.physiological
-        if kind < 0.38:
+        if kind < 0.44:
             cube, gain = self.resample(voxels, [1, 1, 1], ["slice"] * 3)
         else:
             cube, gain, is_coarse = self._vary(voxels, scan.thick)
             # Most coarse scans are single shots, and there are too few of those to learn from.
-            if is_coarse and physiological and random.random() < 0.45:
+            if is_coarse and physiological and random.random() < 0.4:
                 physiological = _SINGLE_SHOT
         if random.random() < 0.1:
             cube = cube.lerp(self.painter.add_detail(cube), (cube * 8 - 0.4).clamp(0, 1))
@@ -239,6 +245,13 @@ class Anatomy:
             voxels = torch.tensordot(voxels, matrix, ([0], [1]))
             gain *= (0.8 if kernel == "smooth" else 1) / max(step, 1) ** 0.5
         return voxels.abs(), gain
+
+    def _coarsen(self, scan: Scan) -> Cube:
+        """Sharp anatomy at about 3 mm, which is as rough as noise and has next to none."""
+        voxels = _warp(scan.without_air, False) if random.random() < 0.5 else scan.without_air
+        voxels = voxels.permute(random.sample(range(3), 3))
+        cube, _ = self.resample(voxels, [random.uniform(2.2, 3.8)] * 3, ["fourier"] * 3)
+        return Cube(cube, _LEAST_NOISE / 2, physiological=0.001)
 
     def _vary(self, voxels: Tensor, thick: bool) -> tuple[Tensor, float, bool]:
         """As `resample`, and whether the scan is now under 130 voxels across."""

@@ -12,7 +12,7 @@ _VOLUME = (1, 2, 3, 4)
 # About a sixth of the patches pull harder than this.
 _MOST_PULL = 0.8
 # Under this sigma a scan has little to gain, and its anatomy to lose. There an excess of log sigma
-# beyond the harmless one costs threefold.
+# beyond the harmless one costs twofold.
 _QUIET, _HARMLESS_EXCESS = 0.006, 0.03
 
 
@@ -39,7 +39,7 @@ def sigma_loss(sigma: Tensor, batch: Batch) -> Tensor:
     weights = _weights(batch, air=0.05)
     miss = (sigma.clamp_min(1e-8) / batch.sigma.hypot(batch.own_noise)).log()
     excess = (miss - _HARMLESS_EXCESS).relu() * (batch.sigma < _QUIET)
-    error = weighted_mean(miss.abs() + 2 * excess, weights)
+    error = weighted_mean(miss.abs() + excess, weights)
     tolerance = torch.where(batch.coils > 1, 0.004, 0.015)
     return _over_patches((error + tolerance).sqrt(), _estimator_shares(batch, weights))
 
@@ -82,7 +82,7 @@ def denoising_loss(denoised: Tensor, batch: Batch) -> Tensor:
         pull = 2 * offset.hypot(gain) / error
         shares = weights.mean(_VOLUME, keepdim=True) * (_MOST_PULL / pull).clamp_max(1)
     return _over_patches(
-        (error / variance).log() + 2 * _harm(denoised, noisy, clean, batch), shares
+        (error / variance).log() + 3 * _harm(denoised, noisy, clean, batch), shares
     )
 
 
