@@ -264,7 +264,7 @@ class StripedTransfer(Transfer):
             self._verify(place, checksum)
         return chunk is not None
 
-    def take_chunk(self, message: bytes) -> bool:
+    def take_chunk(self, message: bytes | memoryview) -> bool:
         if chunk := _wire.decode_stripe_chunk(message):
             self._place(*chunk)
         return chunk is not None
