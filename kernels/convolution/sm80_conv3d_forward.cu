@@ -31,9 +31,9 @@ constexpr int kPlanes = 8;
 constexpr int kHalo = kPatch + 2;
 constexpr int kHaloPlane = kHalo * kHalo;
 constexpr int kHaloVoxels = (kPlanes + 2) * kHaloPlane;
-// Two threads share a voxel of the halo, and all take the same number of turns.
-constexpr int kTurns = CeilDiv(kHaloVoxels, kThreads / 2);
-constexpr int kPaddedVoxels = kTurns * kThreads / 2;
+// Two threads share a voxel of the halo, and all load the same number of vectors.
+constexpr int kVectorsPerThread = CeilDiv(kHaloVoxels, kThreads / 2);
+constexpr int kPaddedVoxels = kVectorsPerThread * kThreads / 2;
 constexpr int kStages = 3;
 
 struct WarpgroupShared {
@@ -196,13 +196,13 @@ __device__ __forceinline__ void StartHaloCopy(const ConvolutionProblem& problem,
   const unsigned channels = Traits::kFourChannels ? 4 : problem.shape.in;
   const __half* x = static_cast<const __half*>(problem.x) +
                     (Traits::kFourChannels ? 0 : k_step * kMmaK + 8 * half);
-  int voxels[kTurns];
+  int voxels[kVectorsPerThread];
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
+  for (int i = 0; i < kVectorsPerThread; ++i) {
     voxels[i] = shared.voxels[i * kThreads / 2 + Thread() / 2 + Traits::kFourChannels * half];
   }
 #pragma unroll
-  for (int i = 0; i < kTurns; ++i) {
+  for (int i = 0; i < kVectorsPerThread; ++i) {
     const int at = i * kThreads / 2 + Thread() / 2;
     const uint64_t voxel = static_cast<unsigned>(max(voxels[i], 0));
     if constexpr (Traits::kFourChannels) {
@@ -227,27 +227,27 @@ __device__ __forceinline__ void ActivateHalo(int k_step, int planes, WarpgroupSh
 #pragma unroll
   for (int c = 0; c < 8; ++c) norm[c] = shared.norm[k_step * kMmaK + 8 * half + c];
   HalfVector<8>* const own = shared.halo + HaloIndex(Thread() / 2, half);
-  // Loads come some turns ahead, because the compiler may not move one past a store.
-  constexpr int kTogether = 4;
-  HalfVector<8> vectors[kTogether];
+  // Loads come some vectors ahead, because the compiler may not move one past a store.
+  constexpr int kPrefetched = 4;
+  HalfVector<8> vectors[kPrefetched];
 #pragma unroll
-  for (int i = 0; i < kTogether; ++i) vectors[i] = own[i * kThreads];
+  for (int i = 0; i < kPrefetched; ++i) vectors[i] = own[i * kThreads];
 #pragma unroll 1
-  for (int turn = 0; turn * kThreads / 2 < (planes + 2) * kHaloPlane; turn += kTogether) {
-    int voxels[kTogether];
+  for (int first = 0; first * kThreads / 2 < (planes + 2) * kHaloPlane; first += kPrefetched) {
+    int voxels[kPrefetched];
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
-      voxels[i] = shared.voxels[(turn + i) * kThreads / 2 + Thread() / 2];
+    for (int i = 0; i < kPrefetched; ++i) {
+      voxels[i] = shared.voxels[(first + i) * kThreads / 2 + Thread() / 2];
     }
 #pragma unroll
-    for (int i = 0; i < kTogether; ++i) {
+    for (int i = 0; i < kPrefetched; ++i) {
       HalfVector<8> activated;
 #pragma unroll
       for (int p = 0; p < 4; ++p) {
         activated.pairs[p] = ActivatePair(vectors[i].pairs[p], norm + 2 * p) & ~(voxels[i] >> 31);
       }
-      vectors[i] = own[((turn + kTogether) % kTurns + i) * kThreads];
-      own[(turn + i) * kThreads] = activated;
+      vectors[i] = own[((first + kPrefetched) % kVectorsPerThread + i) * kThreads];
+      own[(first + i) * kThreads] = activated;
     }
   }
 }
