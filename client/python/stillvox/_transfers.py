@@ -215,7 +215,7 @@ class StripedTransfer(Transfer):
                 if self._closed:
                     stream.cancel()
             for message in (
-                stream.messages(self._land) if isinstance(stream, DirectCall) else stream
+                stream.messages(self._read_in_place) if isinstance(stream, DirectCall) else stream
             ):
                 if not self.take_chunk(message):
                     response = _StripeResponse.FromString(bytes(message))
@@ -254,7 +254,7 @@ class StripedTransfer(Transfer):
                 return
             yield _wire.encode_stripe_chunk(kind, index, data)
 
-    def _land(self, head: memoryview, unread: int, fill: Fill) -> bool:
+    def _read_in_place(self, head: memoryview, unread: int, fill: Fill) -> bool:
         """Has a chunk read straight into its place."""
         if chunk := _wire.decode_stripe_chunk(head, unread):
             output, index, checksum, start = chunk
