@@ -30,23 +30,55 @@ def test_a_flat_background_stays_and_spoils_nothing(stillvox_denoise, value):
 
 ROUGH_BACKGROUNDS = {
     "rounding errors": 1e-6 * (RANDOM - 0.5),
-    "salt and pepper": 1.2 * RANDOM,
+    "a ripple on a constant": 0.1 + 1e-4 * RANDOM,
     "a fit's wild values": np.exp(12 * RANDOM - 6),
     "a ratio's wild values": np.tan(np.pi * (RANDOM - 0.5)),
 }
 
 
+@pytest.mark.parametrize("sigma", [0.02, 0.05, 0.1])
 @pytest.mark.parametrize("background", ROUGH_BACKGROUNDS)
-def test_a_rough_background_costs_only_the_tissue_beside_it(stillvox_denoise, background):
-    result = stillvox_denoise(np.where(KEPT, NOISY, ROUGH_BACKGROUNDS[background]))
+def test_a_rough_background_stays_and_spoils_nothing(stillvox_denoise, background, sigma):
+    noisy = magnitude_of(CLEAN, sigma)
+    image = np.where(KEPT, noisy, ROUGH_BACKGROUNDS[background]).astype("f4")
+    result = stillvox_denoise(image)
+    assert "Rician" in stillvox_denoise.said
+    assert (result == image)[~KEPT].mean() > 0.95
+    assert_unspoiled(result, stillvox_denoise(noisy * KEPT), KEPT & ~RIM, RIM)
+
+
+@pytest.mark.parametrize("slices", [np.s_[:], np.s_[:1]], ids=["volume", "slice"])
+@pytest.mark.parametrize(("low", "high"), [(-0.5, 0.5), (-3, 3), (-1e6, 1e6), (0, 1e3), (0, 1e6)])
+def test_loud_air_is_not_taken_for_the_tissues_noise(stillvox_denoise, low, high, slices):
+    kept, clean = KEPT[..., slices], CLEAN[..., slices]
+    image = np.where(KEPT, NOISY, low + (high - low) * RANDOM)[..., slices]
+    result = stillvox_denoise(image, "--not-phase", noise_map="sigma.nii")
+    assert np.median(stillvox_denoise.read("sigma.nii")[kept]) == pytest.approx(SIGMA, rel=0.15)
+    assert_unspoiled(result, stillvox_denoise(NOISY[..., slices] * kept), kept, clean=clean)
+
+
+def test_the_difference_of_scans_with_quiet_air_has_no_rough_background(stillvox_denoise):
+    sigma = np.where(KEPT, 40, 0.4)
+    first, second = (magnitude_of(1000 * CLEAN * KEPT, sigma, seed).round() for seed in (0, 1))
+    assert stillvox_denoise(first - second)[KEPT].std() < 0.5 * (first - second)[KEPT].std()
+
+
+def test_salt_and_pepper_costs_no_more_than_ordinary_air(stillvox_denoise):
+    result = stillvox_denoise(np.where(KEPT, NOISY, 1.2 * RANDOM))
+    assert_unspoiled(result, stillvox_denoise(magnitude_of(CLEAN * KEPT)), KEPT & ~RIM, RIM)
     assert_unspoiled(result, stillvox_denoise(NOISY * KEPT), np.hypot(X - 19, Y - 21) < 12)
-    assert psnr(result, CLEAN, RIM) > psnr(NOISY, CLEAN, RIM) + 4
 
 
-@pytest.mark.xfail(reason="the nearest three voxels lose up to 7.2 dB", strict=True)
-def test_a_rough_background_spares_the_tissue_beside_it(stillvox_denoise):
-    result = stillvox_denoise(np.where(KEPT, NOISY, ROUGH_BACKGROUNDS["a fit's wild values"]))
-    assert_unspoiled(result, stillvox_denoise(NOISY * KEPT), RIM)
+def test_a_quiet_scalp_is_no_rough_background(stillvox_denoise):
+    image = magnitude_of(head_and_air()[::2, ::2, ::2], 0.003).astype("f4")
+    assert (stillvox_denoise(image) == image).mean() < 0.002
+
+
+def test_noise_that_a_map_tells_of_is_no_rough_background(stillvox_denoise):
+    sigma = np.where(KEPT, SIGMA, 100 * SIGMA)
+    image = CLEAN + complex_noise(CLEAN.shape, sigma).real
+    result = stillvox_denoise(image, sigma_map=sigma)
+    assert psnr(result, CLEAN, ~KEPT) > psnr(image, CLEAN, ~KEPT) + 6
 
 
 def test_a_standardised_image_is_denoised_like_the_original(stillvox_denoise):

@@ -245,6 +245,25 @@ TEST_P(AdaptiveTileTest, ANegatedMagnitudeGivesTheNegatedResult) {
   EXPECT_TRUE(Agree(RunOne(input), expected));
 }
 
+TEST_P(AdaptiveTileTest, ARoughBackgroundIsLeftOutWhateverItsBatchMates) {
+  constexpr int kWidth = 8;
+  const TileInput plain = {Normal(Count(kExtent), 200, 10, 0)};
+  for (const float deviation : {1e-12F, 1e16F}) {
+    TileInput rough = plain;
+    const std::vector<float> background = Normal(Count(kExtent), 0, deviation, 1);
+    for (int i = 0; i < Count(kExtent); ++i) {
+      if (i % kExtent.x < kWidth) rough.image[i] = background[i];
+    }
+    const std::vector<TileOutput> outputs = RunTiles({plain, rough}, kExtent, executor_);
+    EXPECT_EQ(outputs[0].summary.live_voxels, Count(kExtent));
+    EXPECT_EQ(outputs[1].summary.live_voxels, (kExtent.x - kWidth) * kExtent.y * kExtent.z);
+    EXPECT_TRUE(outputs[1].summary.is_magnitude);
+    EXPECT_TRUE(Agree(outputs[1], RunOne(rough)));
+    rough.settings.raw = true;
+    EXPECT_EQ(RunOne(rough).summary.live_voxels, Count(kExtent));
+  }
+}
+
 TEST_P(AdaptiveTileTest, TheMeanSigmaIsOverLiveVoxels) {
   const int blank = 4 * kExtent.x * kExtent.y;
   TileInput input = {Normal(Count(kExtent), 100, 10, 0), {}, Normal(Count(kExtent), 10, 1, 1)};

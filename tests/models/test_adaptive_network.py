@@ -89,6 +89,13 @@ def make_cases():
     )
     corners &= rng.random(corners.shape) < 0.9
     turns = rng.uniform(-np.pi, np.pi, SHAPE)
+    luck = rng.random(SHAPE)
+    air, wild = np.abs(scan(SHAPE, 1)) < 100, 300 * np.tan(np.pi * luck)
+    air[..., :5] = True
+
+    def in_air(image, background):
+        return edited(image, (air, background[air]))
+
     return {
         "plain": (magnitude, {}),
         "signed": (signed, {}),
@@ -110,6 +117,10 @@ def make_cases():
         "four coils, estimated": (np.hypot(magnitude, 50), {"coils": 4}),
         "raw": (flat, {"raw": True, "sigma": SIGMA / 10}),
         "flat backgrounds": (flat, {}),
+        "wild values": (in_air(magnitude, wild), {}),
+        "huge values, and a map": (in_air(magnitude, 1e9 * luck), {"sigma": sigma_map}),
+        "ripple": (edited(magnitude, (np.s_[..., :9], 1e-3 * (luck[..., :9] - 0.5))), {}),
+        "complex with wild values": (in_air(complex_image, wild), {}),
         "outliers": (edited(magnitude, (np.s_[6, 9, 11], 1e9), (np.s_[0, 0, :2], -1e6)), {}),
         "holes": (edited(magnitude, *holes), {}),
         "masked": (np.abs(scan(corners.shape)), {"mask": corners}),
@@ -238,6 +249,7 @@ def test_the_server_computes_the_python_network(client, model, device, case):
 
 def test_each_tile_chooses_its_noise_model(client):
     rician = {"plain", "negated", "stray negative", "outliers", "real as complex"}
+    rician |= {"wild values", "ripple"}
     for case in rician | {"signed", "mostly negative", "complex", "signed as complex"}:
         chosen = client.run(messages(CASES[case][0])).summary.noise_model
         assert chosen == (RICIAN if case in rician else GAUSSIAN), case

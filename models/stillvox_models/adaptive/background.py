@@ -19,14 +19,15 @@ def local_range(image: Tensor, inside: Tensor) -> Tensor:
     return high + negated_low
 
 
-def find_live(image: Tensor, inside: Tensor) -> Tensor:
+def find_live(image: Tensor, inside: Tensor, tolerance: Tensor | float = 0) -> Tensor:
     """Leaves out what has no noise: flat regions of any value, and zeros that have company.
 
     A region is flat if a 3x3x3 box of one value, cut to what is `inside`, covers it. That finds
-    masked backgrounds and saturated plateaus, but not integers that are equal by chance.
+    masked backgrounds and saturated plateaus, but not integers that are equal by chance. Values may stray
+    by `tolerance` either way.
     """
-    centres = inside & (local_range(image, inside) == 0)
-    zeros = inside & (image == 0)
+    centres = inside & (local_range(image, inside) <= 2 * tolerance)
+    zeros = inside & (image.abs() <= tolerance)
     flat = box_mean(centres.float(), 3) > 0
     return inside & ~flat & ~(zeros & (27 * box_mean(zeros.float(), 3) > 2.5))
 

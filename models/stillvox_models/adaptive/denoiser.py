@@ -16,6 +16,7 @@ from stillvox_models.adaptive.noise_estimator import (
     noise_model_conditions,
 )
 from stillvox_models.adaptive.phase_reference import smooth_phasors
+from stillvox_models.adaptive.rough_background import find_rough_background
 from stillvox_models.layers import box_mean, half_precision
 from stillvox_models.model_folder import StoredModel
 from stillvox_models.unet import UNet
@@ -169,7 +170,10 @@ class AdaptiveDenoiser(StoredModel):
         inside = torch.ones_like(real, dtype=torch.bool) if inside is None else inside
         for given in sigma, g_factor:
             inside = inside if given is None else inside & (given > 0)
-        is_live = inside if raw else find_live(real, inside)
+        is_live = inside
+        if not raw:
+            is_live = find_live(real, inside)
+            is_live &= ~find_rough_background(real, inside, is_live, 0 if sigma is None else sigma)
         live = is_live.float()
         count = live.new_full((len(live), 1, 1, 1, 1), 1 if coils is None else coils)
         if image.is_complex():

@@ -8,6 +8,7 @@
 #include "server/models/adaptive_unet/kernels/feature_passes.h"
 #include "server/models/adaptive_unet/kernels/finish_pass.h"
 #include "server/models/adaptive_unet/kernels/phase_passes.h"
+#include "server/models/adaptive_unet/kernels/rough_background_passes.h"
 #include "server/models/adaptive_unet/kernels/sigma_passes.h"
 #include "server/models/adaptive_unet/kernels/work.h"
 
@@ -16,12 +17,19 @@ namespace stillvox::kernels::adaptive {
 template <typename T, typename Device>
 void Measure(const Work& work, const Device& device) {
   const int quads = Count(work.quads);
+  const int cells = Count(work.cells);
   if (work.complex) device.Reduce(quads, kQuadChunk, FindImaginary{});
   device.ForEach(quads, LoadImage{});
   device.ForEach(quads, FlagVoxels{});
   device.Reduce(quads, kQuadChunk, FindLive{});
   device.ForEach(quads, WriteDetail{});
-  device.Reduce(Count(work.cells), kCellChunk, MeasureCell<T>{});
+  device.Reduce(cells, kCellChunk, MeasureCell<T>{});
+  device.Reduce(cells, kCellChunk, MeasureTissue{});
+  device.Reduce(cells, kCellChunk, FindRoughCells{});
+  device.ForEach(quads, IfRough<FlagRoughVoxels>{});
+  device.Reduce(quads, kQuadChunk, IfRough<FindLive>{});
+  device.ForEach(quads, IfRough<WriteDetail>{});
+  device.Reduce(cells, kCellChunk, IfRough<MeasureCell<T>>{});
   device.ForEach(Count(work.padded_cells), WriteCellFeatures<T>{});
 }
 

@@ -62,6 +62,7 @@ class Plan {
     work_.flags = Take<uint32_t>(quads);
     work_.detail = work_.sigma = Take<Quad>(quads);
     work_.cell_values = Take<Cell>(cells);
+    work_.wild_cells = Take<bool>(cells);
     for (Pair*& array : work_.votes) array = Take<Pair>(cells);
     work_.cell_sigma = Take<float>(cells);
     work_.tissue_weights = Take<float>(cells);

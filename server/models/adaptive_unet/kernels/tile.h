@@ -49,7 +49,7 @@ struct Tile {
   float sigma_scale = 1;
   // Of a real tile: how many images it is the root sum of squares of, or one of the above.
   int coils = kUndecided;
-  // Flat regions and zeros are ordinary values instead of background.
+  // Flat regions, zeros and wild values are ordinary values instead of background.
   bool raw = false;
   // The UNet is told of white noise of that sigma, whatever spectrum and level the tile shows.
   bool white_noise = false;

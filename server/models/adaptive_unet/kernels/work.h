@@ -91,6 +91,8 @@ STILLVOX_HOST_DEVICE Vector<float, N> LoadAs(const void* array, int64_t offset) 
 }
 
 struct TileState {
+  STILLVOX_HOST_DEVICE bool has_rough_background() const { return has_ripple || has_wild_values; }
+
   Tile tile;
 
   // Whether it has an imaginary part.
@@ -99,6 +101,10 @@ struct TileState {
   int coils = 0;
   // Whether it was found to be the negative of a magnitude.
   bool negated = false;
+  // What its background holds, judged by the tissue's roughness. That is 0 without tissue.
+  bool has_ripple = false;
+  bool has_wild_values = false;
+  float tissue_roughness = 0;
   // The mean log energy of the cells. Votes are relative to it, so they keep their precision.
   float reference = 0;
   // What is added to each cell's smoothed votes.
@@ -193,6 +199,7 @@ struct Work {
   Quad* detail;
   Quad* sigma;
   Cell* cell_values;
+  bool* wild_cells;
   // A cell's weight times its vote, and that weight, which the smoothing passes back and forth.
   Pair* votes[2];
   float* cell_sigma;
