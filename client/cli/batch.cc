@@ -1,41 +1,11 @@
 #include "client/cli/batch.h"
 
 #include <algorithm>
-#include <iterator>
 #include <thread>
 
-#include "absl/strings/str_format.h"
-#include "client/cli/panels.h"
-#include "client/cli/series_maps.h"
 #include "client/library/errors.h"
 
 namespace stillvox::client {
-namespace {
-
-// Of the bright signal. Below it a lone volume gains little, and its sigma is easily read too high.
-constexpr double kQuietSigma = 0.006;
-
-// Empty unless the result may be worse than the input for that reason.
-std::string QuietScanWarning(const Job& job, const Result& result) {
-  if (!result.sigma_estimated || result.joint_frames || result.sigma <= 0) return "";
-  const ArrayView& image = job.image;
-  const size_t voxels = size_t{1} * image.shape.x * image.shape.y * image.shape.z;
-  const size_t size = SizeOf(image.type);
-  std::vector<std::byte> sample;
-  // An odd step seldom keeps to one column.
-  for (size_t i = 0; i < voxels; i += (voxels >> 16) | 1) {
-    std::ranges::copy(image.bytes.subspan(i * size, size), std::back_inserter(sample));
-  }
-  const Shape row{static_cast<decltype(Shape::x)>(sample.size() / size), 1, 1};
-  const double bright = Quantile(VolumeOf({row, image.type, sample}, 0), 0.995);
-  if (result.sigma >= kQuietSigma * bright) return "";
-  return absl::StrFormat(
-      "its noise is only %.2g%% of its bright signal, so denoising gains little and may remove "
-      "fine detail; look at what was removed, or give --sigma",
-      100 * result.sigma / bright);
-}
-
-}  // namespace
 
 size_t Batch::Run(const std::function<absl::Status(size_t index)>& task) {
   std::atomic<size_t> next = 0;
@@ -68,8 +38,7 @@ absl::StatusOr<const ModelInfo*> Batch::Model() {
   return *model;
 }
 
-absl::StatusOr<Result> Batch::Denoise(const Job& job, size_t index, const std::string& subject,
-                                      std::string_view scan) {
+absl::StatusOr<Result> Batch::Send(const Job& job, size_t index, const std::string& subject) {
   absl::StatusOr<Result> result = connection_.Get()->client.Denoise(
       job, {settings_.timeout, stop_,
             [&](const Progress& progress) { console_.SetProgress(index, progress.Fraction()); }});
@@ -77,8 +46,13 @@ absl::StatusOr<Result> Batch::Denoise(const Job& job, size_t index, const std::s
     return GiveUp(lost);
   }
   ABSL_RETURN_IF_ERROR(About(subject, result.status()));
-  if (const std::string warning = QuietScanWarning(job, *result); !warning.empty()) {
-    console_.Warn(absl::StrCat(scan.empty() ? subject : scan, ": ", warning));
+  return result;
+}
+
+absl::StatusOr<Result> Batch::Denoise(const Job& job, size_t index, const std::string& subject) {
+  ABSL_ASSIGN_OR_RETURN(Result result, Send(job, index, subject));
+  for (const std::string& warning : result.warnings) {
+    console_.Warn(absl::StrCat(subject, ": ", warning));
   }
   return result;
 }

@@ -28,10 +28,10 @@ class Batch {
 
   // The model that the settings name. Waits for the server.
   absl::StatusOr<const ModelInfo*> Model();
-  // After Model(). An error that is the job's own names `subject`, and so does a warning, unless
-  // `scan` is given.
-  absl::StatusOr<Result> Denoise(const Job& job, size_t index, const std::string& subject,
-                                 std::string_view scan = {});
+  // After Model(). An error that is the job's own names `subject`.
+  absl::StatusOr<Result> Send(const Job& job, size_t index, const std::string& subject);
+  // The same, and prints the result's warnings.
+  absl::StatusOr<Result> Denoise(const Job& job, size_t index, const std::string& subject);
   // For an error that every task would meet: it ends the batch, and is told once.
   absl::Status GiveUp(const absl::Status& status);
 

@@ -54,10 +54,7 @@ absl::Status Denoise(const DenoiseSettings& settings, const std::stop_token& sto
   absl::Status last;
   const auto denoise = [&](const Job& job) {
     const absl::Status ready = batch.Model().status();
-    absl::StatusOr<Result> result =
-        ready.ok() ? batch.Denoise(job, 0, "the server",
-                                   absl::StrCat("a series of ", ToString(job.image.shape)))
-                   : ready;
+    absl::StatusOr<Result> result = ready.ok() ? batch.Send(job, 0, "the server") : ready;
     last = result.status();
     if (batch.ended_early()) end.request_stop();
     return result;

@@ -188,6 +188,7 @@ class StackJob {
       return Invalid("the model '", result.model, "' does not return an image like its input");
     }
     result_.provenance = Provenance::Of(job, result);
+    result_.warnings.insert(result_.warnings.end(), result.warnings.begin(), result.warnings.end());
     return result.outputs[0];
   }
 

@@ -16,6 +16,7 @@
 #include "client/library/protocol.h"
 #include "client/library/retry.h"
 #include "client/library/validate.h"
+#include "client/library/warnings.h"
 
 namespace stillvox::client {
 namespace {
@@ -157,6 +158,7 @@ absl::StatusOr<Result> Client::Denoise(const Job& job, const CallOptions& option
     return attempt;
   };
   ABSL_RETURN_IF_ERROR(impl_->Retry(options, try_once));
+  result.warnings = WarningsAbout(job, result);
   return result;
 }
 

@@ -1,6 +1,7 @@
 #include "client/mrd/connection.h"
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <future>
@@ -153,12 +154,19 @@ class Connection {
     replies_.Push({std::move(messages), memory});
   }
 
+  // A measurement's volumes are alike, and may be thousands.
+  void WarnOnlyOnce(std::vector<std::string>& warnings) {
+    if (!warnings.empty() && has_warned_.exchange(true)) warnings.clear();
+    for (const std::string& warning : warnings) LOG(WARNING) << name_ << warning;
+  }
+
   Messages Denoise(Parcel volume, absl::Time queued) {
     absl::StatusOr<Messages> replies = DenoiseVolume(volume, [&](const Job& job) {
       absl::StatusOr<Result> result = denoiser_.Denoise(
           job, queued, {queued + settings_.volume_timeout - absl::Now(), stop_.get_token()});
       LOG_IF(INFO, result.ok()) << name_ << "denoised " << ToString(job.image.shape)
                                 << " as request " << result->request_id;
+      if (result.ok()) WarnOnlyOnce(result->warnings);
       return result;
     });
     if (replies.ok()) return *std::move(replies);
@@ -208,6 +216,7 @@ class Connection {
   std::mutex mutex_;
   std::condition_variable_any replied_;
   uint64_t queued_memory_ = 0;
+  std::atomic<bool> has_warned_ = false;
 };
 
 }  // namespace

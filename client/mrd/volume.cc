@@ -270,6 +270,11 @@ absl::StatusOr<std::vector<std::string>> DenoiseVolume(
     replies.AddWarning(absl::StrCat("series ", first.Get(kSeriesIndex),
                                     " is denoised without its g-factor: ", refusal.message()));
   }
+  if (parameters.send_warnings) {
+    for (const std::string& warning : result.warnings) {
+      replies.AddWarning(absl::StrCat("series ", first.Get(kSeriesIndex), ": ", warning));
+    }
+  }
   replies.AddDenoised(result.outputs[0]);
   if (parameters.send_originals) replies.AddOriginals();
   if (parameters.send_noise_map) replies.AddNoiseMap(result.outputs[1]);

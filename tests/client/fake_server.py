@@ -47,6 +47,7 @@ class FakeServer:
     tamper: object = None
     gain: float = 1.5
     joins_frames: bool = False
+    says_estimated: bool = False
     # In place of `expected`: a function of the image, indexed [x, y, z, channel, frame].
     compute: object = None
     jobs: list = field(default_factory=list)
@@ -144,6 +145,7 @@ class FakeServer:
                 "model": "fake",
                 "model_version": 1,
                 "sigma": header.sigma or SIGMA,
+                "sigma_estimated": self.says_estimated and not header.sigma,
                 "noise_model": 1,
                 "non_finite_voxels": np.count_nonzero(~np.isfinite(image)),
             }

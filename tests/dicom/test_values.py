@@ -70,6 +70,11 @@ def test_every_transfer_syntax_gives_the_same_result(denoise, add, tmp_path, syn
         assert result.file_meta.TransferSyntaxUID == plain
 
 
+def test_a_very_quiet_series_gets_one_warning(run, fake):
+    fake.says_estimated = True
+    assert run(classic(voxels(2))).count("its noise is only") == 1
+
+
 def test_lossy_compression_is_told_and_stays_on_record(denoise, tmp_path):
     for path in save(tmp_path / "in", classic(voxels(2))):
         subprocess.run([TOOLS / "dcmcjpeg", "+ee", path, path], check=True)

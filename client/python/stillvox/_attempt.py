@@ -197,4 +197,5 @@ class Attempt:
             attempts=self._progress.attempt,
             frames="joint" if self._joint else "separate",
             connections=transfer.connections,
+            warnings=job.warnings(summary.sigma, self._joint) if summary.sigma_estimated else (),
         )

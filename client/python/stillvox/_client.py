@@ -9,6 +9,7 @@ import itertools
 import math
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -280,7 +281,10 @@ class Client:
                 if attempt.request_id is not None:
                     stripes = 1
 
-        return self._with_retries(try_once, options.get("timeout"))
+        result = self._with_retries(try_once, options.get("timeout"))
+        for warning in result.warnings:
+            warnings.warn(f"about the image: {warning}", RuntimeWarning, stacklevel=2)
+        return result
 
     def models(self, timeout: float | None = 30) -> list[ModelInfo]:
         """The models that jobs can name."""

@@ -14,6 +14,7 @@ from stillvox import _arrays, _grids, _phase, _wire
 from stillvox._arrays import VOXEL_TYPES, Array
 from stillvox._transfers import G_FACTOR, IMAGE, MASK, SIGMA_MAP, Input
 from stillvox._types import JobOptions
+from stillvox._warnings import warnings_about
 
 _Request = _wire.message_class("DenoiseRequest")
 
@@ -123,6 +124,11 @@ class Job:
         """The first message."""
         self._request.header.stripe_chunk_bytes = stripe_chunk_bytes
         return bytes(self._request.SerializeToString())
+
+    def warnings(self, estimated_sigma: float, joint: bool) -> tuple[str, ...]:
+        """What the user should know about the result."""
+        image, coils = self.inputs[-1].array, self._request.header.coils
+        return warnings_about(image, estimated_sigma, coils, joint)
 
     def _check_out(self, out: object) -> Array | None:
         if out is None:

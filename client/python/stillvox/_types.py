@@ -143,6 +143,8 @@ class Result(Generic[ImageT]):
     """Whether the volumes were denoised as one scan."""
     connections: int = 1
     """Those that carried the job."""
+    warnings: tuple[str, ...] = ()
+    """Why the result may be worse than the input, or biased. Each was also a RuntimeWarning."""
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ def find_live(image: Tensor, inside: Tensor, tolerance: Tensor | float = 0) -> T
     """Leaves out what has no noise: flat regions of any value, and zeros that have company.
 
     A region is flat if a 3x3x3 box of one value, cut to what is `inside`, covers it. That finds
-    masked backgrounds and saturated plateaus, but not integers that are equal by chance. Values may stray
-    by `tolerance` either way.
+    masked backgrounds and saturated plateaus, but not integers that are equal by chance.
+    Values may stray by `tolerance` either way.
     """
     centres = inside & (local_range(image, inside) <= 2 * tolerance)
     zeros = inside & (image.abs() <= tolerance)

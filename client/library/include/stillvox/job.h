@@ -137,6 +137,9 @@ struct Result {
   bool joint_frames = false;  // Whether the volumes were denoised as one scan.
   int connections = 1;        // Those that carried the job.
 
+  // Why the result may be worse than the input, or biased. Show them to the user.
+  std::vector<std::string> warnings;
+
   // The output of that name, or null.
   const Output* Find(std::string_view name) const;
 };
