@@ -1,7 +1,7 @@
 """Backgrounds that are not flat: a faint ripple, and the wild values of a fitted map.
 
 The estimator would take wild values for the noise, and either kind can make a magnitude look
-signed. Both are told by their roughness beside the tissue's, which is the unit throughout.
+signed. Both are told by their roughness beside the tissue's, which is `reference` throughout.
 
 Voxel by voxel, a skull looks wild too. So nothing is left out of a tile unless many of its cells
 are plainly of one of these kinds.
@@ -54,35 +54,35 @@ def _has_many_turning_points(values: Tensor, least_step: Tensor) -> Tensor:
     return (triples >= 16) & (5 * turns > 2 * triples)
 
 
-def _find_wild_cells(values: Tensor, cells: Cells, unit: Tensor, sigma: Tensor) -> Tensor:
+def _find_wild_cells(values: Tensor, cells: Cells, reference: Tensor, sigma: Tensor) -> Tensor:
     """A magnitude's air has a roughness of 0.4 of its level, as has MP2RAGE's salt and pepper.
 
     The networks cope with those better than with holes, unless they dwarf the tissue.
     """
-    least = 2.5 * unit.maximum(sigma)
+    least = 2.5 * reference.maximum(sigma)
     rough = cells.roughness > least.maximum(0.7 * cells.level)
     rough |= cells.roughness > (8 * least).maximum(0.3 * cells.level)
-    return rough & _has_many_turning_points(values, 1.25 * unit)
+    return rough & _has_many_turning_points(values, 1.25 * reference)
 
 
-def _is_isolated(values: Tensor, unit: Tensor) -> Tensor:
+def _is_isolated(values: Tensor, reference: Tensor) -> Tensor:
     """Whether under a fifth of a voxel's neighbours are like it."""
     padded = functional.pad(values, (1,) * 6, value=torch.nan)
-    tolerance = 4 * unit + 0.15 * values.abs()
+    tolerance = 4 * reference + 0.15 * values.abs()
     # Each voxel finds itself too.
-    alike, neighbours = -torch.ones_like(values), -torch.ones_like(values)
+    similar, neighbours = -torch.ones_like(values), -torch.ones_like(values)
     for corner in itertools.product(range(3), repeat=3):
         z, y, x = (slice(i, i + n) for i, n in zip(corner, values.shape[2:], strict=True))
-        alike += (padded[..., z, y, x] - values).abs() <= tolerance
+        similar += (padded[..., z, y, x] - values).abs() <= tolerance
         neighbours += ~padded[..., z, y, x].isnan()
-    return 5 * alike < neighbours
+    return 5 * similar < neighbours
 
 
-def _is_calm(image: Tensor, live: Tensor, wild_cells: Tensor, unit: Tensor) -> Tensor:
+def _is_smooth(image: Tensor, live: Tensor, wild_cells: Tensor, reference: Tensor) -> Tensor:
     """Whether a 3x3x3 box covers a voxel that is far from wild cells, or has a tissue's range."""
     largest = functional.max_pool3d(functional.pad(image.abs() * live, (1,) * 6), 3, 1)
-    allowance = torch.where(_to_voxels(wild_cells), 5, 8) * unit
-    centres = local_range(image, live) <= allowance + 0.45 * largest
+    noise_range = torch.where(_to_voxels(wild_cells), 5, 8) * reference
+    centres = local_range(image, live) <= noise_range + 0.45 * largest
     return _dilate(live & (centres | ~_to_voxels(_dilate(wild_cells))))
 
 
@@ -92,18 +92,20 @@ def find_rough_background(
     """`sigma` is the one that was given, or 0. Noise of that level is not wild."""
     cells, values = Cells.of(image * live, live.float()), torch.where(live, image, torch.nan)
     # What is left among the zeros of air that was rounded to integers says nothing.
-    whole = cells.coverage == functional.avg_pool3d(inside.float(), CELL)
-    whole &= cells.coverage >= 0.25
-    # The few wild values of a cell in a single slice are more often alike by chance.
-    tissue = whole & (cells.level > torch.where(cells.coverage < 0.5, 3, 2) * cells.peak)
+    fully_live = cells.coverage == functional.avg_pool3d(inside.float(), CELL)
+    fully_live &= cells.coverage >= 0.25
+    # The few wild values of a cell in a single slice are more often similar by chance.
+    tissue = fully_live & (cells.level > torch.where(cells.coverage < 0.5, 3, 2) * cells.peak)
     # Weighted by itself, so that a quiet background that is not zero counts for nothing.
-    unit = weighted_mean(cells.roughness, cells.roughness.double() * tissue).float()
+    reference = weighted_mean(cells.roughness, cells.roughness.double() * tissue).float()
     has_tissue = _share(tissue, cells) > _LEAST_TISSUE
 
-    rough, rippled = torch.zeros_like(live), whole & (cells.roughness < _RIPPLE * unit)
-    wild = _find_wild_cells(values, cells, unit, live_mean(sigma * live, cells.coverage))
+    rough, rippled = torch.zeros_like(live), fully_live & (cells.roughness < _RIPPLE * reference)
+    wild = _find_wild_cells(values, cells, reference, live_mean(sigma * live, cells.coverage))
     if (found := has_tissue & (_share(wild, cells) > _LEAST_BACKGROUND)).any():
-        rough |= found & (_is_isolated(values, unit) | ~_is_calm(image, live, wild, unit))
+        rough |= found & (
+            _is_isolated(values, reference) | ~_is_smooth(image, live, wild, reference)
+        )
     if (found := has_tissue & (_share(rippled, cells) > _LEAST_BACKGROUND)).any():
-        rough |= found & ~find_live(image, live, _RIPPLE_TOLERANCE * unit)
+        rough |= found & ~find_live(image, live, _RIPPLE_TOLERANCE * reference)
     return live & rough

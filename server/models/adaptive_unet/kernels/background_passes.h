@@ -21,7 +21,7 @@ inline constexpr uint32_t kNearZero = 16;
 inline constexpr uint32_t kClearlyPositive = 32;
 // The values around it are not wild. Only rough_background_passes.h takes this away, or gives the
 // next: few of the values around it are like its own.
-inline constexpr uint32_t kCalmCentre = 64;
+inline constexpr uint32_t kSmoothCentre = 64;
 inline constexpr uint32_t kIsolated = 128;
 
 STILLVOX_HOST_DEVICE bool HasFlag(uint32_t flags, int voxel, uint32_t flag) {
@@ -118,7 +118,7 @@ struct FlagVoxels {
       const float high = Larger(Larger(highs[i], highs[i + 1]), highs[i + 2]);
       const float low = Smaller(Smaller(lows[i], lows[i + 1]), lows[i + 2]);
       const float margin = (high - low) / 8;
-      uint32_t own = kInside | kCalmCentre;
+      uint32_t own = kInside | kSmoothCentre;
       if (high == low) own |= kFlatCentre;
       if (value == 0 && zeros[i] + zeros[i + 1] + zeros[i + 2] >= 3) own |= kClusteredZero;
       if (value < -margin) own |= kClearlyNegative;
@@ -147,8 +147,9 @@ struct FindLive {
     STILLVOX_UNROLL
     for (int i = 0; i < kCell; ++i) {
       if (!HasFlag(flags, i, kInside)) continue;
-      if (!state.tile.raw && (HasFlag(around, i, kFlatCentre) || !HasFlag(around, i, kCalmCentre) ||
-                              HasFlag(flags, i, kClusteredZero | kIsolated))) {
+      if (!state.tile.raw &&
+          (HasFlag(around, i, kFlatCentre) || !HasFlag(around, i, kSmoothCentre) ||
+           HasFlag(flags, i, kClusteredZero | kIsolated))) {
         work.image[at].at[i] = kAbsent;
         continue;
       }

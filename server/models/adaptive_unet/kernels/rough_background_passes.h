@@ -1,5 +1,6 @@
-// Finds a faint ripple and a fitted map's wild values: rough_background.py, which gives the
-// reasons.
+// Finds the backgrounds that are not flat: a faint ripple, and a fitted map's wild values. A cell's
+// roughness is its mean absolute high-pass value, and thresholds are multiples of the tissue's.
+// rough_background.py is the reference, and gives the reasons.
 #ifndef STILLVOX_SERVER_MODELS_ADAPTIVE_UNET_KERNELS_ROUGH_BACKGROUND_PASSES_H_
 #define STILLVOX_SERVER_MODELS_ADAPTIVE_UNET_KERNELS_ROUGH_BACKGROUND_PASSES_H_
 
@@ -34,7 +35,7 @@ struct IfRough {
 };
 
 // Whether a cell has at least a slice's worth of voxels inside, and all of those are live.
-STILLVOX_HOST_DEVICE bool IsWhole(const Work& work, int tile, int index, const Cell& cell) {
+STILLVOX_HOST_DEVICE bool IsFullyLive(const Work& work, int tile, int index, const Cell& cell) {
   if (cell.coverage == 1) return true;
   if (cell.coverage < 0.25F) return false;
   const Point p = PointAt(work.cells, index);
@@ -55,7 +56,7 @@ struct MeasureTissue {
                                          int index) const {
     const Cell cell = work.cell_values[work.CellIndex(tile, index)];
     const float least_level = (cell.coverage < 0.5F ? 3.0F : 2.0F) * cell.peak;
-    const bool tissue = cell.level > least_level && IsWhole(work, tile, index, cell);
+    const bool tissue = cell.level > least_level && IsFullyLive(work, tile, index, cell);
     const double roughness = tissue ? cell.roughness : 0;
     return {{roughness, roughness * roughness, cell.coverage > 0 ? 1.0 : 0.0, tissue ? 1.0 : 0.0}};
   }
@@ -72,14 +73,16 @@ struct FindRoughCells {
 
   STILLVOX_HOST_DEVICE Sums<kSums> Visit(const Work& work, int tile, const TileState& state,
                                          int index) const {
-    const float unit = state.tissue_roughness;
-    if (unit == 0) return {};
+    const float reference = state.tissue_roughness;
+    if (reference == 0) return {};
     const Cell cell = work.cell_values[work.CellIndex(tile, index)];
     const Point p = PointAt(work.cells, index);
-    const bool wild = IsRough(cell, unit) && IsRough(cell, GivenSigma(work, tile, state.tile, p)) &&
-                      HasManyTurningPoints(work, tile, p, 1.25F * unit);
+    const bool wild = IsRough(cell, reference) &&
+                      IsRough(cell, GivenSigma(work, tile, state.tile, p)) &&
+                      HasManyTurningPoints(work, tile, p, 1.25F * reference);
     work.wild_cells[work.CellIndex(tile, index)] = wild;
-    const bool rippled = cell.roughness < kRipple * unit && IsWhole(work, tile, index, cell);
+    const bool rippled =
+        cell.roughness < kRipple * reference && IsFullyLive(work, tile, index, cell);
     return {{cell.coverage > 0 ? 1.0 : 0.0, rippled ? 1.0 : 0.0, wild ? 1.0 : 0.0}};
   }
 
@@ -89,9 +92,9 @@ struct FindRoughCells {
     state.has_wild_values = sums.WeightedMean(kWild) > kLeastBackground;
   }
 
-  STILLVOX_HOST_DEVICE static bool IsRough(const Cell& cell, float unit) {
-    return cell.roughness > Larger(2.5F * unit, 0.7F * cell.level) ||
-           cell.roughness > Larger(20 * unit, 0.3F * cell.level);
+  STILLVOX_HOST_DEVICE static bool IsRough(const Cell& cell, float reference) {
+    return cell.roughness > Larger(2.5F * reference, 0.7F * cell.level) ||
+           cell.roughness > Larger(20 * reference, 0.3F * cell.level);
   }
 
   STILLVOX_HOST_DEVICE static float GivenSigma(const Work& work, int index, const Tile& tile,
@@ -102,6 +105,7 @@ struct FindRoughCells {
     });
   }
 
+  // The turning point test: two thirds of independent values are local extrema, and few at an edge.
   STILLVOX_HOST_DEVICE static bool HasManyTurningPoints(const Work& work, int tile, const Point& p,
                                                         float least_step) {
     // A cell's voxels are numbered with x fastest.
@@ -133,7 +137,7 @@ struct FlagRoughVoxels {
     float low = kLargest;
     int count = 0;
     int zeros = 0;
-    int alike = 0;
+    int similar = 0;
   };
 
   STILLVOX_HOST_DEVICE void Visit(const Work& work, int tile, const TileState& state,
@@ -142,10 +146,10 @@ struct FlagRoughVoxels {
     const Quad image = work.image[at];
     const Point p = PointAt(work.quads, quad);
     const Point cell = {p.x, p.y / kCell, p.z / kCell};
-    const float unit = state.tissue_roughness;
-    const float tolerance = kRippleTolerance * unit;
+    const float reference = state.tissue_roughness;
+    const float tolerance = kRippleTolerance * reference;
     const bool near_wild = state.has_wild_values && IsNearWildCell(work, tile, cell);
-    const float allowance = (IsWildCell(work, tile, cell) ? 5.0F : 8.0F) * unit;
+    const float noise_range = (IsWildCell(work, tile, cell) ? 5.0F : 8.0F) * reference;
 
     Neighbourhood around[kCell];
     STILLVOX_KEEP_LOOP
@@ -160,8 +164,8 @@ struct FlagRoughVoxels {
           around[i].low = Smaller(around[i].low, other);
           around[i].count += IsPresent(other);
           around[i].zeros += std::fabs(other) <= tolerance;
-          around[i].alike +=
-              std::fabs(other - image.at[i]) <= 4 * unit + 0.15F * std::fabs(image.at[i]);
+          around[i].similar +=
+              std::fabs(other - image.at[i]) <= 4 * reference + 0.15F * std::fabs(image.at[i]);
         }
       }
     }
@@ -169,12 +173,13 @@ struct FlagRoughVoxels {
     uint32_t flags = work.flags[at];
     STILLVOX_UNROLL
     for (int i = 0; i < kCell; ++i) {
-      flags &= ~(kCalmCentre << (8 * i));
+      flags &= ~(kSmoothCentre << (8 * i));
       if (!IsPresent(image.at[i])) continue;
-      const auto [high, low, count, zeros, alike] = around[i];
+      const auto [high, low, count, zeros, similar] = around[i];
       uint32_t own = 0;
-      if (!near_wild || high - low <= allowance + 0.45F * Larger(high, -low)) own |= kCalmCentre;
-      if (state.has_wild_values && 5 * (alike - 1) < count - 1) own |= kIsolated;
+      if (!near_wild || high - low <= noise_range + 0.45F * Larger(high, -low))
+        own |= kSmoothCentre;
+      if (state.has_wild_values && 5 * (similar - 1) < count - 1) own |= kIsolated;
       if (state.has_ripple && high - low <= 2 * tolerance) own |= kFlatCentre;
       if (state.has_ripple && std::fabs(image.at[i]) <= tolerance && zeros >= 3)
         own |= kClusteredZero;
