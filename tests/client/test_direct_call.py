@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 from support.server_process import PATIENCE
 
-from stillvox import _direct_call
-from stillvox._direct_call import DirectCall, DirectCallError
+from stillvox import _direct_call, _http2
+from stillvox._direct_call import DirectCall, DirectCallError, DirectChannel
 from stillvox._wire import Parts
 
 DATA, HEADERS, RST_STREAM, SETTINGS, PING, GOAWAY, WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
@@ -42,14 +42,20 @@ class Peer(contextlib.ExitStack):
 
     def __init__(self, requests=(), timeout=PATIENCE):
         super().__init__()
-        listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
-        address = "{}:{}".format(*listener.getsockname())
-        self.call = DirectCall(address, "/a/b", parts(requests), timeout, ())
+        self._listener = self.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self._listener.settimeout(PATIENCE)
+        self.channel = DirectChannel("{}:{}".format(*self._listener.getsockname()))
+        self.start(requests, timeout)
+        self.accept()
+
+    def start(self, requests=(), timeout=PATIENCE):
+        call = self.call = DirectCall(self.channel, "/a/b", parts(requests), timeout, ())
         pool = self.enter_context(ThreadPoolExecutor(1))
-        self.callback(self.call.cancel)
-        self.received = pool.submit(lambda: [*map(bytes, self.call)]).result
-        listener.settimeout(PATIENCE)
-        self.socket = self.enter_context(listener.accept()[0])
+        self.callback(call.cancel)
+        self.received = pool.submit(lambda: [*map(bytes, call)]).result
+
+    def accept(self):
+        self.socket = self.enter_context(self._listener.accept()[0])
         self.socket.settimeout(PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.send = self.socket.sendall
@@ -65,19 +71,30 @@ class Peer(contextlib.ExitStack):
     def read_until(self, kind):
         return next(found[1:] for found in iter(self.read, None) if found[0] == kind)
 
+    def serve(self, stream=1, notice=b""):
+        """Greets, and returns what was uploaded. The call ends as it should, after the notice."""
+        self.send(frame(DATA, prefixed(b"hello"), 0, stream))
+        uploaded = b""
+        while not (found := self.read_until(DATA))[0] & END_STREAM:
+            uploaded += found[1]
+        self.send(notice + frame(HEADERS, b"", END_STREAM | END_HEADERS, stream))
+        assert self.received() == [b"hello"]
+        return uploaded
+
 
 @pytest.mark.parametrize("small", [False, True])
 def test_grpcio_understands_it_with_any_windows(monkeypatch, small):
     options = {}
     if small:
-        monkeypatch.setattr(_direct_call, "_WINDOW", 100_000)
+        monkeypatch.setattr(_http2, "_WINDOW", 100_000)
         options = {"bdp_probe": 0, "lookahead_bytes": 1000, "max_frame_size": 1 << 14}
     # Around the lengths at which HPACK needs another byte, and HTTP/2 another frame.
     metadata = [(f"key-{size}", "v" * size) for size in (1, 126, 127, 128, 254, 255, 40_000)]
     sent = [random.Random(size).randbytes(size) for size in (0, 3, 7, 8, 70_000, 3 << 20, 1 << 20)]
-    seen = []
+    seen, peers = [], set()
 
     def echo(requests, context):
+        peers.add(context.peer())
         seen.extend(map(tuple, context.invocation_metadata()))
         yield b"hello"
         yield from requests
@@ -88,13 +105,15 @@ def test_grpcio_understands_it_with_any_windows(monkeypatch, small):
     )
     methods = {"b": grpc.stream_stream_rpc_method_handler(echo)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("a", methods)])
-    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    channel = DirectChannel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
     server.start()
     try:
-        call = DirectCall(address, "/a/b", parts(sent), PATIENCE, metadata)
-        assert [*map(bytes, call)] == [b"hello", *sent]
-        assert set(seen) >= set(metadata)
-        assert not [*DirectCall(address, "/a/unknown", parts(sent), PATIENCE, ())]
+        # Together they pass the connection's window.
+        for _ in range(10):
+            call = DirectCall(channel, "/a/b", parts(sent), PATIENCE, metadata)
+            assert [*map(bytes, call)] == [b"hello", *sent]
+        assert set(seen) >= set(metadata) and len(peers) == 1
+        assert not [*DirectCall(channel, "/a/unknown", parts(sent), PATIENCE, ())]
     finally:
         server.stop(None).wait()
 
@@ -183,9 +202,47 @@ def test_a_peer_that_fails_is_unavailable(wire, why):
             peer.received()
 
 
+def test_a_call_takes_the_connection_of_the_last_and_is_not_ended_with_it():
+    with Peer() as peer:
+        peer.serve()
+        peer.call.cancel()
+        peer.start([b"the second call"])
+        peer.read_until(HEADERS)
+        peer.send(frame(RST_STREAM, bytes(4), stream=1))
+        assert peer.serve(stream=3) == prefixed(b"the second call")
+
+
+@pytest.mark.parametrize("why", ["closed", "went away", "was going away", "old", "refused"])
+def test_a_connection_that_is_of_no_more_use_is_replaced(monkeypatch, why):
+    goaway = frame(GOAWAY, struct.pack(">II", 1, 0), 0, 0)
+    with Peer() as peer:
+        if why == "refused":
+            peer.send(TRAILERS)
+            assert not peer.received()
+        else:
+            peer.serve(notice=goaway if why == "was going away" else b"")
+        if why == "closed":
+            peer.socket.shutdown(socket.SHUT_RDWR)
+        elif why == "went away":
+            peer.send(goaway)
+        elif why == "old":
+            monkeypatch.setattr(_direct_call, "_MOST_IDLE_SECONDS", 0)
+        peer.start([b"the second call"])
+        peer.accept()
+        assert peer.serve() == prefixed(b"the second call")
+
+
+def test_closing_a_channel_closes_its_idle_connections():
+    with Peer() as peer:
+        peer.serve()
+        peer.channel.close()
+        with pytest.raises(ConnectionResetError):
+            peer.socket.recv(1)
+
+
 def test_a_silent_peer_is_pinged_and_then_given_up(monkeypatch):
-    monkeypatch.setattr(_direct_call, "_KEEPALIVE_SECONDS", 0.01)
-    monkeypatch.setattr(_direct_call, "_PING_TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(_http2, "_KEEPALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(_http2, "_PING_TIMEOUT_SECONDS", 0.5)
     with Peer() as peer:
         assert peer.read_until(PING) == (0, bytes(8))
         with pytest.raises(DirectCallError, match="does not answer"):
@@ -202,8 +259,10 @@ def test_a_deadline_or_a_cancel_ends_a_wait():
 
 
 def test_a_cancel_does_not_wait_for_the_name_to_resolve(monkeypatch):
-    call, released = DirectCall("localhost:1", "/a/b", parts([]), None, ()), threading.Event()
-    near, far = socket.socketpair()
+    call = DirectCall(DirectChannel("localhost:1"), "/a/b", parts([]), None, ())
+    released = threading.Event()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near, far = socket.create_connection(listener.getsockname()), listener.accept()[0]
 
     def connect(*_):
         call.cancel()
@@ -217,7 +276,8 @@ def test_a_cancel_does_not_wait_for_the_name_to_resolve(monkeypatch):
         assert near.fileno() >= 0
         released.set()
         far.settimeout(PATIENCE)
-        assert far.recv(1) == b""
+        with pytest.raises(ConnectionResetError):
+            far.recv(1)
 
 
 def test_only_a_host_and_port_without_a_proxy_are_reached_directly(monkeypatch):

@@ -152,7 +152,7 @@ def test_stripes_work_with_tls_and_tokens(fake_server, bin_dir, pki, tmp_path): 
     assert stripes_of(server) == [3, 1, 1]
 
 
-def test_direct_stripes_carry_the_token_and_leave_no_socket_open(fake_server, tmp_path):
+def test_direct_stripes_carry_the_token_and_end_with_their_client(fake_server, tmp_path):
     def sockets():
         return sum(path.is_socket() for path in Path("/proc/self/fd").iterdir())
 
@@ -161,8 +161,10 @@ def test_direct_stripes_carry_the_token_and_leave_no_socket_open(fake_server, tm
     with stillvox.Client(server.address, token_file=tmp_path / "token") as client:
         client.models()
         before = sockets()
-        assert client.run(IMAGE).connections == 4
-        assert sockets() <= before
+        for _ in range(3):
+            assert client.run(IMAGE).connections == 4
+            assert sockets() <= before + 3
+    assert sockets() <= before
 
 
 @pytest.mark.usefixtures("either_way")

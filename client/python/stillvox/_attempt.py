@@ -17,6 +17,7 @@ from stillvox import _arrays, _wire
 from stillvox._arrays import VOXEL_TYPES, Array
 from stillvox._job import CONTROLS, NOISE_MODELS, Job
 from stillvox._socket import SocketCall
+from stillvox._spare_memory import SpareMemory
 from stillvox._transfers import (
     CALL_ERRORS,
     SharedTransfer,
@@ -35,7 +36,13 @@ _LEAST_STRIPED_BYTES = 8 << 20
 class _Output:
     """One map, and the bytes that are to become it."""
 
-    def __init__(self, info: Any, layout: _arrays.Layout, out: Array | None) -> None:  # noqa: ANN401
+    def __init__(
+        self,
+        info: Any,  # noqa: ANN401
+        layout: _arrays.Layout,
+        out: Array | None,
+        memory: SpareMemory,
+    ) -> None:
         shape = info.shape
         extents = {name: getattr(shape, name) for name in layout.extents}
         if info.voxel_type not in VOXEL_TYPES or extents != {
@@ -43,7 +50,8 @@ class _Output:
             "channels": max(shape.channels, 1),
         }:
             raise broken(f"it announced {info.name!r} as {extents} of type {info.voxel_type}")
-        flat = np.empty(math.prod(extents.values()), VOXEL_TYPES[info.voxel_type])
+        dtype = VOXEL_TYPES[info.voxel_type]
+        flat = memory.take(math.prod(extents.values()) * dtype.itemsize).view(dtype)
         self.name: str = info.name
         self.array = layout.from_wire(flat, shape.channels)
         if out is not None:
@@ -60,8 +68,14 @@ class _Output:
 class Attempt:
     """Runs once, through one of its two methods."""
 
-    def __init__(self, job: Job, number: int, report: Callable[[Progress], object] | None) -> None:
-        self._job = job
+    def __init__(
+        self,
+        job: Job,
+        number: int,
+        report: Callable[[Progress], object] | None,
+        memory: SpareMemory,
+    ) -> None:
+        self._job, self._memory = job, memory
         self._report = report
         self._progress = Progress(number, bytes_to_send=sum(one.size for one in job.inputs))
         self._outputs: list[_Output] = []
@@ -165,7 +179,7 @@ class Attempt:
                 )
         self._joint = CONTROLS["frame_mode"] in accepted.controls
         self._outputs = [
-            _Output(info, job.layout, None if index else job.out)
+            _Output(info, job.layout, None if index else job.out, self._memory)
             for index, info in enumerate(accepted.outputs)
         ]
         self._progress.tiles = accepted.tiles

@@ -25,6 +25,7 @@ from stillvox._attempt import Attempt
 from stillvox._job import Job, layout_of, refuse_phase
 from stillvox._phase import PhasePair
 from stillvox._retry import RetryState
+from stillvox._spare_memory import SpareMemory
 from stillvox._types import ImageT, JobOptions, ModelInfo, Result, Retry, StillvoxError, Tls
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ class _Endpoint:
         self.address = address
         self.shares_memory = address.startswith(_socket.SCHEME)
         self._channels: dict[int, grpc.Channel] = {}
+        self._direct: _direct_call.DirectChannel | None = None
         if self.shares_memory:
             return
         self._options = dict(_CHANNEL_OPTIONS)
@@ -67,7 +69,8 @@ class _Endpoint:
         if tls and tls.server_name:
             self._options["grpc.ssl_target_name_override"] = tls.server_name
         self._credentials = _tls.credentials(tls) if tls else None
-        self._direct = tls is None and _direct_call.can_reach(address, may_use_proxy=not local)
+        if tls is None and _direct_call.can_reach(address, may_use_proxy=not local):
+            self._direct = _direct_call.DirectChannel(address)
         self.channel()
 
     def channel(self, stripe: int = 0) -> grpc.Channel:
@@ -92,7 +95,7 @@ class _Endpoint:
         metadata: _Metadata,
     ) -> Any:  # noqa: ANN401
         if stripe and self._direct:
-            return _direct_call.DirectCall(self.address, method, requests, timeout, metadata)
+            return _direct_call.DirectCall(self._direct, method, requests, timeout, metadata)
         call: Any = self.channel(stripe).stream_stream(method, _wire.serialize)
         return call(requests, timeout=timeout, metadata=metadata)
 
@@ -114,6 +117,8 @@ class _Endpoint:
     def close(self) -> None:
         for channel in list(self._channels.values()):
             channel.close()
+        if self._direct:
+            self._direct.close()
 
 
 def _bounded(timeout: float | None) -> float | None:
@@ -188,9 +193,11 @@ class Client:
         security = Tls() if tls is True else tls or None
         self._endpoints = [_Endpoint(address, security) for address in addresses]
         self._turns = itertools.count(random.randrange(len(self._endpoints)))
+        self._memory = SpareMemory()
 
     def close(self) -> None:
-        """Closes the connections."""
+        """Closes the connections, and frees the memory that is kept for results."""
+        self._memory.clear()
         for endpoint in self._endpoints:
             endpoint.close()
 
@@ -267,7 +274,7 @@ class Client:
 
         def try_once(this: _Try) -> Result[Any]:
             nonlocal stripes
-            attempt = Attempt(job, this.number, options.get("progress"))
+            attempt = Attempt(job, this.number, options.get("progress"), self._memory)
             try:
                 if this.endpoint.shares_memory:
                     method = f"/{_wire.SERVICE}/Denoise"

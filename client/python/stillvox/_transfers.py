@@ -22,6 +22,7 @@ _StripeResponse = _wire.message_class("StripeResponse")
 _Opener = Callable[[Iterator[_wire.Parts]], Any]
 # How a stream can end, as opposed to a fault in what it carries.
 CALL_ERRORS = grpc.RpcError, DirectCallError
+_STATUS_SECONDS = 0.02
 
 IMAGE, SIGMA_MAP, MASK, G_FACTOR = 1, 2, 3, 4
 _CHECKSUM_FIELDS = {
@@ -188,7 +189,8 @@ class StripedTransfer(Transfer):
         }
         self._streams: list[Any] = []
         self._threads: list[threading.Thread] = []
-        self._running = 0
+        # The stripes that have not ended, and those of them that have joined.
+        self._running = self._joined = 0
         self._closed = False
         self._cancel: Callable[[], object] = lambda: None
 
@@ -225,6 +227,7 @@ class StripedTransfer(Transfer):
                         joined = True
                         with self._changed:
                             self.connections += 1
+                            self._joined += 1
                 answered.set()
         except Exception as error:
             if joined or not isinstance(error, CALL_ERRORS):
@@ -233,6 +236,7 @@ class StripedTransfer(Transfer):
             answered.set()
             with self._changed:
                 self._running -= 1
+                self._joined -= joined
                 self._changed.notify_all()
 
     def _fail(self, error: Exception) -> None:
@@ -306,6 +310,8 @@ class StripedTransfer(Transfer):
             self._changed.wait_for(lambda: self.received == size or self.error or not self._running)
             if self.received < size:
                 raise self.error or StillvoxError("DATA_LOSS", "the outputs are incomplete")
+            # Their statuses have been sent. A stripe that is cancelled loses its connection.
+            self._changed.wait_for(lambda: not self._joined, _STATUS_SECONDS)
 
     def close(self) -> None:
         with self._changed:
