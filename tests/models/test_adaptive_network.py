@@ -172,6 +172,15 @@ def in_python(model, image, *, noise=None, mask=None, **options):
     return np.where(sigma > 0, sign * denoised, image), sigma
 
 
+@pytest.mark.parametrize("case", ["plain", "wild values", "ripple", "complex"])
+def test_training_s_model_gives_the_same_on_its_device(folder, model, device, case):
+    image = torch.from_numpy(CASES[case][0][None, None, :12, :16, :20])
+    with torch.no_grad():
+        wanted, found = model(image), AdaptiveDenoiser.load(folder).to(device)(image.to(device))
+    for ours, theirs in zip(found, wanted, strict=True):
+        torch.testing.assert_close(ours.cpu(), theirs, atol=0.1 * SIGMA, rtol=0.03)
+
+
 def messages(image, *, noise=None, mask=None, sigma=None, g_factor=None, **fields):
     """The header, and the chunks."""
     inputs = []

@@ -101,11 +101,15 @@ def find_rough_background(
     has_tissue = _share(tissue, cells) > _LEAST_TISSUE
 
     rough, rippled = torch.zeros_like(live), fully_live & (cells.roughness < _RIPPLE * reference)
-    wild = _find_wild_cells(values, cells, reference, live_mean(sigma * live, cells.coverage))
-    if (found := has_tissue & (_share(wild, cells) > _LEAST_BACKGROUND)).any():
+    cell_sigma = live_mean(sigma * live.float(), cells.coverage)
+    wild = _find_wild_cells(values, cells, reference, cell_sigma)
+    # One graph cannot branch on its values, so a compiled one takes every step.
+    found = has_tissue & (_share(wild, cells) > _LEAST_BACKGROUND)
+    if torch.compiler.is_compiling() or found.any():
         rough |= found & (
             _is_isolated(values, reference) | ~_is_smooth(image, live, wild, reference)
         )
-    if (found := has_tissue & (_share(rippled, cells) > _LEAST_BACKGROUND)).any():
+    found = has_tissue & (_share(rippled, cells) > _LEAST_BACKGROUND)
+    if torch.compiler.is_compiling() or found.any():
         rough |= found & ~find_live(image, live, _RIPPLE_TOLERANCE * reference)
     return live & rough

@@ -50,10 +50,9 @@ def compute_type(device):
 
 
 def compiled(function, device):
-    """The CPU only rehearses the benchmark, and would take minutes to compile."""
-    if device == "cpu":
-        return function
-    return torch.compile(function, dynamic=False, fullgraph=True)
+    """The CPU only rehearses the benchmark. It traces, but would take minutes to compile."""
+    backend = "eager" if device == "cpu" else "inductor"
+    return torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
 
 
 def served(folder, device, precision="auto", estimator=False):
