@@ -167,7 +167,9 @@ def test_a_biased_patch_and_an_empty_one_do_not_outweigh_the_rest():
     # The first two are equally wrong: at random, and by an offset.
     miss = 0.02 * torch.stack([torch.randn_like(ones[0]), ones[0], 0 * ones[0]])
     noisy = live + miss + 0.1 * torch.randn_like(ones) * live
-    batch = Batch(live, noisy, live, live > 0, live < 0, flags, 0.1 * ones, *[None] * 5)
+    batch = Batch(
+        live, noisy, live, live > 0, live < 0, flags, 0.1 * ones, *[None] * 3, flags > 0, None
+    )
     denoised = (live + miss).requires_grad_()
     denoising_loss(denoised, batch).backward()
     scattered, biased, empty = denoised.grad.flatten(1).norm(dim=1)
@@ -178,7 +180,18 @@ def test_an_error_costs_more_where_it_leaves_the_anatomy_worse_than_it_came():
     torch.manual_seed(0)
     ones, flags = torch.ones(1, 1, 16, 16, 16), torch.zeros(1, 1, 1, 1, 1)
     noise, miss = 0.1 * torch.randn(2, *ones.shape)
-    batch = Batch(ones, ones + noise, ones, ones > 0, ones < 0, flags, 0.1 * ones, *[None] * 5)
+    batch = Batch(
+        ones,
+        ones + noise,
+        ones,
+        ones > 0,
+        ones < 0,
+        flags,
+        0.1 * ones,
+        *[None] * 3,
+        flags > 0,
+        None,
+    )
     costs = [float(denoising_loss(ones + size * miss, batch)) for size in (0.6, 0.75, 1.2, 1.5)]
     assert costs[3] - costs[2] == pytest.approx(4 * (costs[1] - costs[0]), rel=0.05)
 

@@ -97,9 +97,9 @@ def test_a_clean_complex_scan_is_trained_on_with_its_own_phase(root, device):
     scan = np.full((20, 20, 20), 0.6 * np.exp(2j), np.complex64)
     anatomy = Anatomy({"scan": abs(scan)}, 32, torch.device(device), {})
     bank = PhasedBank(anatomy, 2, [scan])
-    batch = bank.draw(Dice(40, (16, 16, 16), bank.device), False, True)
+    batch = bank.draw(Dice(160, (16, 16, 16), bank.device), False, True)
     own = (batch.clean.angle() - 2).abs().mean((1, 2, 3, 4)) < 1e-3
-    assert 20 < own.sum() < 38
+    assert 88 < own.sum() < 136
     noise = ((batch.noisy - batch.clean) / batch.sigma)[own]
     assert torch.view_as_real(noise).std().item() == pytest.approx(1, abs=0.03)
     if device == "cuda":

@@ -117,8 +117,8 @@ class Scan:
         z, y, x = self.voxels.shape
         image = pad_to_cells(self.voxels[None, None])
         sigma = cleaner(image, coils=1)[1].clamp_min(self.own_noise)
-        scale = _UNDERESTIMATE if is_accelerated(torch.tensor(self.physiological)) else 1
-        cleaned = cleaner(image, coils=1, sigma=sigma * scale)[0][0, 0, :z, :y, :x].contiguous()
+        sigma *= _UNDERESTIMATE if is_accelerated(torch.tensor(self.physiological)) else 1
+        cleaned = cleaner(image, coils=1, sigma=sigma)[0][0, 0, :z, :y, :x].contiguous()
         noise = float(sigma[image > FOREGROUND].median())
         raw = replace(self, own_noise=noise, weight=self.weight / 2)
         airless = _without_air(cleaned)
@@ -174,8 +174,9 @@ def _sampler(length: int, side: int, step: float, kernel: str, device: torch.dev
     offsets = ((offsets + length / 2) % length - length / 2) / max(step, 1)
     if kernel == "slice":
         weights = ((0.5 - offsets.abs()) * max(step, 1) + 0.5).clamp(0, 1)
-    elif kernel == "fourier":
-        weights = offsets.sinc() * (offsets / random.choice((4, 8, 32))).clamp(-1, 1).sinc()
+    elif kernel in ("fourier", "ringing"):
+        lobes = random.choice((4, 8, 32)) if kernel == "fourier" else 128
+        weights = offsets.sinc() * (offsets / lobes).clamp(-1, 1).sinc()
     else:
         weights = (-0.5 * (offsets / random.uniform(0.45, 0.75)).square()).exp()
     return weights / weights.sum(1, keepdim=True)
@@ -247,10 +248,13 @@ class Anatomy:
         return voxels.abs(), gain
 
     def _coarsen(self, scan: Scan) -> Cube:
-        """Sharp anatomy at about 3 mm, which is as rough as noise and has next to none."""
+        """Sharp anatomy at about 3 mm, which is as rough as noise and has next to none.
+
+        Its edges ring far into the air, where the noise is then read.
+        """
         voxels = _warp(scan.without_air, False) if random.random() < 0.5 else scan.without_air
         voxels = voxels.permute(random.sample(range(3), 3))
-        cube, _ = self.resample(voxels, [random.uniform(2.2, 3.8)] * 3, ["fourier"] * 3)
+        cube, _ = self.resample(voxels, [random.uniform(2.2, 3.8)] * 3, ["ringing"] * 3)
         return Cube(cube, _LEAST_NOISE / 2, physiological=0.001)
 
     def _vary(self, voxels: Tensor, thick: bool) -> tuple[Tensor, float, bool]:

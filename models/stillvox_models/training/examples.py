@@ -76,7 +76,7 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool = False, is_complex: bool = 
     level = acquisition.draw_level(dice, patches.own_noise)
     coils, told = (torch.ones_like(level),) * 2 if is_complex else _draw_coils(dice, level)
     # The floor of several coils matters most where the signal is weak.
-    anatomy = anatomy * torch.where((told > 1) & (level > LOW), dice.log_uniform(0.3, 1), 1)
+    anatomy = anatomy * torch.where((told > 1) & (level > LOW), dice.log_uniform(0.15, 1), 1)
     sigma = acquisition.draw_sigma(dice, anatomy, level, patches.physiological)
     anatomy = (anatomy + _draw_lesions(dice) * level * (anatomy > FOREGROUND)).clamp_min(0)
 
@@ -88,10 +88,11 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool = False, is_complex: bool = 
     of_noise, of_anatomy = (torch.where(chosen, window, 1) for chosen in (correlated, filtered))
     noise = acquisition.draw_noise(dice, of_noise)
 
+    # Strong noise is read better from a tile than from a patch, whose errors would mislead.
+    blind = dice.uniform() < torch.where(level > LOW, 0.33, 0.6)
     # A given sigma may be less than all the noise. The rest, the grain, is then to be kept.
-    blind = dice.chance(0.5)
     grainy = ~blind & (level > LOW) & (coils < 2) & (not is_complex)
-    share = torch.where(correlated, 0.15, torch.where(filtered, 0.75, 0.35))
+    share = torch.where(correlated, 0.15, torch.where(filtered, 0.65, 0.3))
     grainy = grainy & (dice.uniform() < share)
     grain = grainy * dice.uniform(0.012, 0.05).minimum(level)
     grain = grain * of_anatomy.square().mean(SPACE, keepdim=True).rsqrt()
@@ -131,10 +132,10 @@ def draw_batch(bank: Bank, dice: Dice, masked: bool = False, is_complex: bool = 
     live = surroundings.draw_inside(dice) & (body | (kind > (0.7 if masked else 0.15)))
     if not is_complex:
         filled = ~body & (kind > 0.86)
-        noisy, odd = (
-            torch.where(filled, surroundings.draw_filling(dice, level), noisy),
-            odd | filled,
-        )
+        filling = surroundings.draw_filling(dice, level, may_be_signed=told < 2)
+        noisy, odd = torch.where(filled, filling, noisy), odd | filled
+        # Air of both signs hides from the server that the tissue is a magnitude.
+        told = told * ((filled & (filling < 0)).sum(SPACE, keepdim=True) < 50)
     counted, live = live & ~odd, live.float()
     return Batch(
         clean * live,

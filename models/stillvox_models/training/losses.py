@@ -58,8 +58,11 @@ def estimator_loss(estimate: Estimate, batch: Batch) -> Tensor:
 
 
 def _harm(denoised: Tensor, noisy: Tensor, clean: Tensor, batch: Batch) -> Tensor:
-    """The log of the factor by which each patch's anatomy got worse, or 0. Air does not count."""
-    weights = _weights(batch, air=0)
+    """The log of the factor by which each patch's anatomy got worse, or 0. Air does not count.
+
+    Nor does a grainy patch, where grain makes quiet air pass for anatomy.
+    """
+    weights = _weights(batch, air=0) * ~batch.grainy
     after, before = (weighted_mean((x - clean).square(), weights) + 2e-7 for x in (denoised, noisy))
     return (after / before).log().clamp(0, 1)
 

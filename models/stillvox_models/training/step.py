@@ -18,6 +18,8 @@ STEPS_A_ROUND = 4
 _AVERAGED_ROUNDS = 100
 # Lifts a voxel's gradient into the range of float16. The optimisers are blind to it.
 _LOSS_SCALE = 2.0**12
+# About a usual step's. One patch in a hundred has a gradient thirty times the median.
+_MOST_GRADIENT_NORM = 0.3
 # The highest learning rate of a new network.
 FULL_RATE = 2e-3
 
@@ -62,7 +64,7 @@ class _Learner:
 
     def descend(self, loss: Tensor) -> Tensor:
         (loss * _LOSS_SCALE).backward()
-        nn.utils.clip_grad_norm_(self.network.parameters(), _LOSS_SCALE)
+        nn.utils.clip_grad_norm_(self.network.parameters(), _MOST_GRADIENT_NORM * _LOSS_SCALE)
         for optimizer in self._always:
             optimizer.step()
         if any(weight.grad is not None for weight in self._of_complex):

@@ -27,15 +27,17 @@ def draw_body(dice: Dice, local_mean: Tensor) -> Tensor:
     return (local_mean >= dice.uniform(0.02, 0.2)) & (blob | dice.chance(0.6))
 
 
-def draw_filling(dice: Dice, level: Tensor) -> Tensor:
-    """For outside the body: a fitted map's wild values, or the ripple that resampling leaves."""
+def draw_filling(dice: Dice, level: Tensor, may_be_signed: Tensor) -> Tensor:
+    """For outside the body: a fitted map's wild values, resampling's ripple, or louder noise."""
     normal = dice.white()
     wild = torch.where(dice.chance(0.5), torch.rand_like(normal), normal.abs() ** 3 / 4)
     wild = wild * torch.where(dice.chance(0.35), dice.uniform(0.7, 1.5), dice.log_uniform(1, 300))
     wild = torch.where(dice.chance(0.3), (normal * dice.uniform(1, 4)).exp().clamp_max(1e4), wild)
     offset = dice.uniform(0, 0.3) * dice.chance(0.3)
     ripple = (offset + normal * level * dice.log_uniform(1e-5, 2e-2)).abs()
-    return torch.where(dice.chance(0.65), wild, ripple)
+    loud = normal * level * dice.log_uniform(1.3, 6)
+    positive = torch.where(dice.chance(0.65), wild, ripple)
+    return torch.where(may_be_signed & dice.chance(0.3), loud, positive)
 
 
 def draw_outliers(dice: Dice) -> Tensor:
