@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 
-@pytest.mark.parametrize(("flags", "least"), [([], 38.2), (["--model-version=2"], 37.0)])
+@pytest.mark.parametrize(("flags", "least"), [([], 38.2), (["--model-version=2"], 37.3)])
 def test_the_example_beats_both_baselines(root, server, flags, least):
     example, scan = root / "examples/plug_and_play.py", root / "samples/colin27_t1w.nii.gz"
     command = [sys.executable, example, scan, "--server", server.address, *flags]

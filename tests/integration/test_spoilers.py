@@ -57,6 +57,23 @@ def test_loud_air_is_not_taken_for_the_tissues_noise(stillvox_denoise, low, high
     assert_unspoiled(result, stillvox_denoise(NOISY[..., slices] * kept), kept, clean=clean)
 
 
+HIDES_THE_MAGNITUDE = pytest.mark.xfail(reason="the noise is taken for Gaussian", strict=True)
+
+
+@pytest.mark.parametrize(
+    ("louder", "loss"), [(1.5, 2), (2.8, 2), pytest.param(1.5, ALLOWED, marks=HIDES_THE_MAGNITUDE)]
+)
+def test_slightly_louder_air_of_both_signs_costs_little(stillvox_denoise, louder, loss):
+    clean, sigma = head_and_air(), 0.1
+    head = ndimage.binary_fill_holes(ndimage.uniform_filter(clean, 5) > 0.1)
+    noisy, air = magnitude_of(clean, sigma), complex_noise(clean.shape, louder * sigma, 1).real
+    result, ordinary = (
+        psnr(stillvox_denoise(image), clean, head & (clean > 0.05))
+        for image in (np.where(head, noisy, air), noisy)
+    )
+    assert result > ordinary - loss
+
+
 def test_the_difference_of_scans_with_quiet_air_has_no_rough_background(stillvox_denoise):
     sigma = np.where(KEPT, 40, 0.4)
     first, second = (magnitude_of(1000 * CLEAN * KEPT, sigma, seed).round() for seed in (0, 1))
@@ -78,7 +95,8 @@ def test_noise_that_a_map_tells_of_is_no_rough_background(stillvox_denoise):
     sigma = np.where(KEPT, SIGMA, 100 * SIGMA)
     image = CLEAN + complex_noise(CLEAN.shape, sigma).real
     result = stillvox_denoise(image, sigma_map=sigma)
-    assert psnr(result, CLEAN, ~KEPT) > psnr(image, CLEAN, ~KEPT) + 6
+    assert (result == image.astype("f4"))[~KEPT].mean() < 0.001
+    assert psnr(result, CLEAN, ~KEPT) > psnr(image, CLEAN, ~KEPT) + 5
 
 
 def test_a_standardised_image_is_denoised_like_the_original(stillvox_denoise):

@@ -38,9 +38,8 @@ TRAILS_VERSION_1 = pytest.mark.xfail(reason="trails version 1", strict=True)
     [
         (1, 0.05, 36.8),
         (1, 0.15, 32.1),
-        (2, 0.05, 36.75),
+        (2, 0.05, 36.8),
         (2, 0.15, 32.0),
-        pytest.param(2, 0.05, 36.8, marks=TRAILS_VERSION_1),
         pytest.param(2, 0.15, 32.1, marks=TRAILS_VERSION_1),
     ],
 )
