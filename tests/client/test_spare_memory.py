@@ -24,6 +24,12 @@ def test_a_dropped_block_is_lent_again_for_its_own_size_alone():
     assert len(memory.take(SIZE + 1)) == SIZE + 1
 
 
+def test_a_job_with_outputs_of_two_sizes_gets_both_blocks_again():
+    memory, sizes = SpareMemory(), (4 * SIZE, SIZE)
+    blocks = [block_of(memory.take(size)) for size in sizes]
+    assert all(block_of(memory.take(len(block))) is block for block in blocks)
+
+
 def test_it_keeps_two_blocks_and_none_once_it_is_cleared():
     memory = SpareMemory()
     arrays = [memory.take(SIZE) for _ in range(4)]

@@ -41,9 +41,10 @@ class SpareMemory:
 
     def _find(self, size: int) -> Array:
         with contextlib.suppress(IndexError):
-            while True:
-                if len(block := self._blocks.pop()) == size:
+            for _ in range(_MOST_BLOCKS):
+                if len(block := self._blocks.popleft()) == size:
                     return block
+                self._blocks.append(block)
         return np.empty(size, np.uint8)
 
     @staticmethod

@@ -22,7 +22,7 @@ _StripeResponse = _wire.message_class("StripeResponse")
 _Opener = Callable[[Iterator[_wire.Parts]], Any]
 # How a stream can end, as opposed to a fault in what it carries.
 CALL_ERRORS = grpc.RpcError, DirectCallError
-_STATUS_SECONDS = 0.02
+_STATUS_WAIT_SECONDS = 0.02
 
 IMAGE, SIGMA_MAP, MASK, G_FACTOR = 1, 2, 3, 4
 _CHECKSUM_FIELDS = {
@@ -310,8 +310,8 @@ class StripedTransfer(Transfer):
             self._changed.wait_for(lambda: self.received == size or self.error or not self._running)
             if self.received < size:
                 raise self.error or StillvoxError("DATA_LOSS", "the outputs are incomplete")
-            # Their statuses have been sent. A stripe that is cancelled loses its connection.
-            self._changed.wait_for(lambda: not self._joined, _STATUS_SECONDS)
+            # The server has ended the stripes. One that reads its status keeps its connection.
+            self._changed.wait_for(lambda: not self._joined, _STATUS_WAIT_SECONDS)
 
     def close(self) -> None:
         with self._changed:

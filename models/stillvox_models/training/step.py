@@ -18,7 +18,7 @@ STEPS_A_ROUND = 4
 _AVERAGED_ROUNDS = 100
 # Lifts a voxel's gradient into the range of float16. The optimisers are blind to it.
 _LOSS_SCALE = 2.0**12
-# About a usual step's. One patch in a hundred has a gradient thirty times the median.
+# A rare patch has thirty times the median gradient, and would dominate the momentum.
 _MOST_GRADIENT_NORM = 0.3
 # The highest learning rate of a new network.
 FULL_RATE = 2e-3
